@@ -1,0 +1,1 @@
+"""Box arithmetic on the host: decoding, the reference suppression and matching."""

@@ -1,0 +1,17 @@
+"""Whether two values differ by no more than rounding."""
+
+import numpy as np
+
+from deploytool.boxes.geometry import Floats, Mask, sides
+from deploytool.spec.tolerances import Tolerances
+
+
+def score_slack(scores: Floats | float, tolerances: Tolerances) -> Floats:
+    """Rounding moves a logit, so a small probability drifts less than a large one."""
+    return np.asarray(tolerances.score * np.minimum(1, 2 * np.sqrt(np.abs(scores))), np.float32)
+
+
+def close_boxes(expected: Floats, actual: Floats, tolerances: Tolerances) -> Mask:
+    with np.errstate(all="ignore"):
+        allowed = tolerances.box_px + tolerances.box_share * np.abs(np.tile(sides(expected), 2))
+        return np.asarray((np.abs(expected - actual) <= allowed).all(-1))

@@ -1,0 +1,55 @@
+"""Pairing the boxes of two runs, one to one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from deploytool.boxes.closeness import close_boxes, score_slack
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import Floats, Indices, blocks, iou
+from deploytool.spec.tolerances import Tolerances
+
+
+@dataclass(frozen=True, eq=False)
+class Matching:
+    expected: Indices
+    actual: Indices
+    iou: Floats
+
+
+def match(expected: Detections, actual: Detections, tolerances: Tolerances) -> Matching:
+    """As many pairs of alike boxes as there can be, and among those the highest total IoU."""
+    rows, columns = _alike(expected, actual, tolerances)
+    overlap = iou(expected.boxes_xyxy[rows], actual.boxes_xyxy[columns])
+    contested = (np.bincount(rows)[rows] > 1) | (np.bincount(columns)[columns] > 1)
+    contest = np.flatnonzero(contested)
+    winners = contest[_assign(rows[contest], columns[contest], overlap[contest])]
+    pairs = np.concatenate([np.flatnonzero(~contested), winners])
+    return Matching(rows[pairs], columns[pairs], overlap[pairs])
+
+
+def _alike(expected: Detections, actual: Detections, tolerances: Tolerances) -> tuple[Indices, Indices]:
+    """The pairs of one class whose scores and corners are within tolerance."""
+    pairs = [np.empty((2, 0), np.intp)]
+    for block in blocks(len(expected), len(actual)):
+        part = expected[block]
+        gap = np.abs(part.scores[:, None] - actual.scores)
+        slack = score_slack(part.scores, tolerances)[:, None]
+        rows, columns = np.nonzero((part.classes[:, None] == actual.classes) & (gap <= slack))
+        close = close_boxes(part.boxes_xyxy[rows], actual.boxes_xyxy[columns], tolerances)
+        pairs.append(np.stack([rows[close] + block.start, columns[close]]))
+    rows, columns = np.concatenate(pairs, axis=1)
+    return rows, columns
+
+
+def _assign(rows: Indices, columns: Indices, overlap: Floats) -> Indices:
+    """Which of the given pairs make the best one-to-one matching."""
+    (row_ids, row), (column_ids, column) = (np.unique(ids, return_inverse=True) for ids in (rows, columns))
+    pair = np.full((len(row_ids), len(column_ids)), -1)
+    pair[row, column] = np.arange(len(rows))
+    worth = np.zeros(pair.shape)
+    # One more pair is worth more than any sum of IoUs.
+    worth[row, column] = len(row_ids) + 1 + np.nan_to_num(overlap).astype(np.float64)
+    chosen = pair[linear_sum_assignment(worth, maximize=True)]
+    return np.asarray(chosen[chosen >= 0])

@@ -1,0 +1,86 @@
+"""The ids that a COCO labels file gives to images and classes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, ValidationError
+
+from deploytool.data.images import ImageFile
+from deploytool.errors import InputError
+from deploytool.files import read_text
+from deploytool.spec.frozen import complaint
+
+CocoId = int | str
+
+
+class _Image(BaseModel):
+    id: CocoId
+    file_name: str
+
+
+class _Category(BaseModel):
+    id: CocoId
+    name: str
+
+
+class Labels(BaseModel):
+    images: list[_Image]
+    categories: list[_Category]
+
+    def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
+        """By the path below the image folder, or else by the bare file name if that is unambiguous."""
+        by_path: dict[str, list[CocoId]] = defaultdict(list)
+        by_name: dict[str, list[CocoId]] = defaultdict(list)
+        for image in self.images:
+            path = PurePosixPath(image.file_name.replace("\\", "/"))
+            by_path[str(path)].append(image.id)
+            by_name[path.name].append(image.id)
+        ids: dict[CocoId, str] = {}
+        for file in files:
+            found = by_path[file.name] or by_name[file.path.name]
+            if len(found) != 1 or found[0] in ids:
+                raise InputError(
+                    f"the labels have no entry of its own for the image '{file.name}'",
+                    hint="--labels with the file that belongs to these images",
+                )
+            ids[found[0]] = file.name
+        return list(ids)
+
+    def category_ids(self, names: Sequence[str] | None, classes: int | None) -> list[CocoId]:
+        """By name where the model has names. Otherwise class i is the i-th category by id."""
+        if names:
+            by_name = {category.name.strip(): category.id for category in self.categories}
+            if unknown := [name for name in names if name not in by_name]:
+                raise InputError(
+                    f"the labels have no category called {', '.join(map(repr, unknown[:5]))}",
+                    hint="--names with the labels' spelling of each class",
+                )
+            return [by_name[name] for name in names]
+        if classes != len(self.categories):
+            raise InputError(
+                f"the labels have {len(self.categories)} categories and the model "
+                + (f"has {classes} classes" if classes else "does not say how many classes it has"),
+                hint="--names, so that classes are matched by name",
+            )
+        # Padding sorts ids that were saved as text, such as "9" and "10", as numbers.
+        return sorted((category.id for category in self.categories), key=lambda id_: str(id_).zfill(20))
+
+
+def read_labels(path: Path) -> Labels:
+    try:
+        return Labels.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise InputError(
+            f"'{path}' is not a COCO labels file",
+            " ".join(complaint(error)).strip(),
+            hint="--labels with a JSON file that has `images` and `categories`",
+        ) from error
+
+
+def default_image_ids(files: Sequence[ImageFile]) -> list[CocoId]:
+    """COCO's own files are named for their ids. Any others are identified by name."""
+    stems = [file.path.stem for file in files]
+    if all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):
+        return [int(stem) for stem in stems]
+    return [file.name for file in files]

@@ -1,0 +1,39 @@
+"""Class names, as users have them."""
+
+from pathlib import Path
+
+import yaml
+
+from deploytool.errors import InputError, gist
+from deploytool.files import read_text
+from deploytool.spec.metadata import names_in_order
+
+LISTS = (".txt", ".names")
+DOCUMENTS = (".yaml", ".yml", ".json")
+
+
+def read_names(given: tuple[str, ...] | str | Path) -> tuple[str, ...]:
+    """From a sequence, `cat,dog`, a file with a name on each line, or a YAML or JSON file."""
+    if isinstance(given, tuple):
+        return given
+    path = Path(given)
+    if path.suffix.lower() in DOCUMENTS:
+        return _from_document(path)
+    if isinstance(given, Path) or path.suffix.lower() in LISTS:
+        names = read_text(path).splitlines()
+    else:
+        names = given.split(",")
+    return tuple(name.strip() for name in names if name.strip())
+
+
+def _from_document(path: Path) -> tuple[str, ...]:
+    hint = "a list of names, alone or under the key `names`"
+    try:
+        # The base loader keeps a class called "no" or "007" as text.
+        document = yaml.load(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"cannot parse '{path}'", gist(error), hint=hint) from error
+    names = names_in_order(document.get("names", document) if isinstance(document, dict) else document)
+    if names is None:
+        raise InputError(f"'{path}' holds no class names", hint=hint)
+    return names

@@ -1,0 +1,38 @@
+"""Errors that are not bugs. Each says what was found and what to do next."""
+
+
+class DeploytoolError(Exception):
+    exit_status: int
+
+    def __init__(self, problem: str, *details: str, hint: str) -> None:
+        super().__init__("\n  ".join([problem, *details, f"try: {hint}"]))
+
+
+class CheckFailedError(DeploytoolError):
+    """A result did not match its reference, so it was not written."""
+
+    exit_status = 1
+
+
+class InputError(DeploytoolError):
+    """Bad usage or bad input."""
+
+    exit_status = 2
+
+
+class CannotRunError(DeploytoolError):
+    """The input may be fine, but this machine lacks what it takes to run it."""
+
+    exit_status = 3
+
+
+def gist(error: BaseException) -> str:
+    """The telling line of another library's error, which may run to pages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    # TorchScript puts its own traceback first and the cause last.
+    return lines[-1 if "Traceback" in str(error) else 0][:400]
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, with which a name in a file could rewrite the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,71 @@
+"""Reading and writing files, with errors that name them."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from deploytool.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit)
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror}", hint="check the path") from error
+    if not content:
+        raise InputError(f"'{path}' is empty", hint="save or download it again")
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"'{path}' is a Git LFS pointer, not the file itself", hint="git lfs pull")
+    return content
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
+
+
+def sha256(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    protected = {identity(path) for path in inputs if path.exists()}
+    for output in outputs:
+        if output.exists() and identity(output) in protected:
+            raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever happens, `path` holds either its old content or all of the new."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged = target.with_name(f".deploytool-{secrets.token_hex(8)}")
+        try:
+            with staged.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}", hint="another path for -o") from error

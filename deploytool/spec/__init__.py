@@ -1,0 +1,1 @@
+"""What to compute. Frozen, validated values that import no runtime."""

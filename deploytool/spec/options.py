@@ -1,0 +1,82 @@
+"""What the user asked for. The keyword arguments of the API are the flags of the CLI."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError, field_validator
+from typing_extensions import TypedDict
+
+from deploytool.errors import InputError
+from deploytool.files import PathLike
+from deploytool.spec.contract import Side
+from deploytool.spec.frozen import Frozen, complaint, flag
+from deploytool.spec.preprocess import PRESETS
+from deploytool.spec.suppression import Method, Suppression
+
+
+class ModelOptions(TypedDict, total=False):
+    """What a source does not say about itself. None is the same as leaving an option out."""
+
+    head: str | None
+    names: Sequence[str] | PathLike | None
+    preprocess: str | None
+    input_shape: Sequence[int] | None
+    weights: PathLike | None
+
+
+class Options(ModelOptions, total=False):
+    nms: Method | None
+    conf: float | None
+    iou: float | None
+    max_det: int | None
+    max_candidates: int | None
+    agnostic: bool | None
+    multi_label: bool | None
+
+
+class Request(Frozen):
+    """Validated options. `suppression` holds only the settings that were given."""
+
+    head: str | None = None
+    names: tuple[str, ...] | str | Path | None = None
+    preprocess: str | None = None
+    input_shape: tuple[Side, Side, Side, Side] | None = None
+    weights: Path | None = None
+    suppression: Mapping[str, Any] = Field(default_factory=dict)
+
+    @field_validator("preprocess")
+    @classmethod
+    def _known_preset(cls, name: str) -> str:
+        if name not in PRESETS:
+            raise ValueError(f"should be one of {', '.join(PRESETS)}")
+        return name
+
+    @field_validator("input_shape", mode="before")
+    @classmethod
+    def _whole_shape(cls, shape: Any) -> Any:
+        match shape:
+            case [side]:
+                return 1, 3, side, side
+            case [height, width]:
+                return 1, 3, height, width
+            case [_, _, _, _]:
+                return shape
+        raise ValueError("should be B,C,H,W, or H,W, or one side")
+
+
+def parse_options(options: Mapping[str, Any]) -> Request:
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = {name: given.pop(name) for name in Suppression.model_fields if name in given}
+    try:
+        return Request(**given, suppression=Suppression(**settings).model_dump(include=set(settings)))
+    except ValidationError as error:
+        field, message = complaint(error)
+        raise InputError(
+            f"{flag(field)}: {message}" if field else message, hint="another value; --help lists the options"
+        ) from error
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f"{flag(name)} cannot be {value!r}", hint=", ".join(choices))

@@ -1,0 +1,23 @@
+"""Descriptions of a model's inputs and outputs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
+
+Precision = Literal["fp32", "fp16", "int8"]
+Shape = tuple[int | str, ...]  # a name stands for a size that is free to change
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {bracketed(self.shape)}"
+
+
+def bracketed(shape: Shape) -> str:
+    return f"[{','.join(map(str, shape))}]"

@@ -1,0 +1,21 @@
+"""How far rounding may move a result, by the precision that a model runs in."""
+
+from dataclasses import dataclass
+
+from deploytool.spec.tensors import Precision
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    score: float
+    box_px: float
+    box_share: float  # of the box's width or height, on top of box_px
+    iou: float
+    excused_share: float  # of the reference's boxes
+
+
+TOLERANCES: dict[Precision, Tolerances] = {
+    "fp32": Tolerances(score=0.001, box_px=0.05, box_share=0.001, iou=0.002, excused_share=0.01),
+    "fp16": Tolerances(score=0.015, box_px=1.5, box_share=0.01, iou=0.02, excused_share=0.05),
+    "int8": Tolerances(score=0.1, box_px=4, box_share=0.05, iou=0.08, excused_share=0.2),
+}
