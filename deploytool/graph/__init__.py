@@ -1,0 +1,1 @@
+"""Reading, auditing, extending and writing ONNX graphs."""

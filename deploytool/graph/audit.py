@@ -1,0 +1,103 @@
+"""What a graph itself shows: its NMS nodes and their thresholds, and the precision it runs in."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from deploytool.graph.flow import Flow, Step
+from deploytool.spec.tensors import Precision, TensorInfo
+
+# Each operator's attributes for its score and IoU thresholds.
+PLUGIN_ATTRIBUTES = {
+    "EfficientNMS_TRT": ("score_threshold", "iou_threshold"),
+    "EfficientNMS_ONNX_TRT": ("score_threshold", "iou_threshold"),
+    "BatchedNMS_TRT": ("scoreThreshold", "iouThreshold"),
+    "BatchedNMSDynamic_TRT": ("scoreThreshold", "iouThreshold"),
+    "TRTBatchedNMS": ("score_threshold", "iou_threshold"),
+}
+QUANTISED = {"DequantizeLinear", "QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"}
+
+
+@dataclass(frozen=True)
+class NmsNode:
+    op: str
+    inside: tuple[str, ...]
+    final: bool  # False when it only picks proposals for a later stage of the network
+    conf: float | None
+    iou: float | None
+
+
+def find_nms(flow: Flow, outputs: Sequence[TensorInfo]) -> list[NmsNode]:
+    """Every NMS whose result reaches an output."""
+    behind = {output: set(flow.upstream([flow.outputs[output.name]])) for output in outputs}
+    behind_a_layer = {
+        output: set(flow.upstream(name for step in steps if flow.is_learned(step) for name in step.inputs))
+        for output, steps in behind.items()
+    }
+    found = []
+    for step in filter(_is_nms, flow.steps):
+        refined = [output for output in outputs if step in behind_a_layer[output]]
+        direct = [output for output in outputs if step in behind[output] and output not in refined]
+        if direct or refined:
+            found.append(NmsNode(step.op, step.inside, _is_final(direct, refined), *_thresholds(flow, step)))
+    return found
+
+
+def agreed(values: Iterable[float | None]) -> float | None:
+    """The value, if all are the same one."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def precision_of(flow: Flow) -> Precision:
+    if any(step.op in QUANTISED for step in flow.steps):
+        return "int8"
+    numbers = Counter[int]()
+    for tensor in flow.constants.values():
+        numbers[tensor.data_type] += math.prod(tensor.dims)
+    return "fp16" if numbers[onnx.TensorProto.FLOAT16] > numbers[onnx.TensorProto.FLOAT] else "fp32"
+
+
+def _is_nms(step: Step) -> bool:
+    # Vendors' operators are many, and all say it in their names.
+    name = step.op.lower().replace("_", "")
+    return (
+        "nms" in name
+        or "nonmaxsuppression" in name
+        or name in ("detectionoutput", "tflitedetectionpostprocess")
+    )
+
+
+def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bool:
+    """Learned layers after an NMS may add masks or keypoints, but not boxes or scores."""
+
+    def width(output: TensorInfo) -> int:
+        return output.shape[-1] if output.shape and isinstance(output.shape[-1], int) else 0
+
+    if not refined:
+        return True
+    boxes_and_scores = len(direct) >= 2 or any(width(output) >= 6 for output in direct)
+    return boxes_and_scores and not any(width(output) == 4 for output in refined)
+
+
+def _thresholds(flow: Flow, nms: Step) -> tuple[float | None, float | None]:
+    if nms.op in PLUGIN_ATTRIBUTES:
+        conf, iou = (
+            float(str(np.float32(value))) if isinstance(value, float) else None
+            for value in map(nms.attribute, PLUGIN_ATTRIBUTES[nms.op])
+        )
+        return conf, iou
+    if nms.op != "NonMaxSuppression":
+        return None, None
+    iou, conf = map(flow.scalar, (*nms.inputs, "", "", "")[3:5])
+    if not conf:
+        # PyTorch's NMS has no score threshold, so its exports filter with a comparison first.
+        limits = [
+            flow.scalar(step.inputs[1]) for step in flow.after_the_network(nms.inputs) if step.op == "Greater"
+        ]
+        conf = agreed(limit for limit in limits if limit is not None and 0 < limit < 1) or conf
+    return conf, iou

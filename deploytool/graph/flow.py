@@ -1,0 +1,175 @@
+"""A model's data flow as one flat list, with the bodies of `If`, `Loop` and functions laid out in place."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from deploytool.errors import InputError
+
+MOST_STEPS = 1_000_000
+DEEPEST_NESTING = 64
+KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "DequantizeLinear", "QuantizeLinear"}
+HAS_WEIGHTS = {
+    "Conv",
+    "ConvTranspose",
+    "ConvInteger",
+    "QLinearConv",
+    "Gemm",
+    "MatMul",
+    "MatMulInteger",
+    "QLinearMatMul",
+}
+
+Names = MutableMapping[str, str]  # a name in its own scope, to the name that is unique in the flow
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    inside: tuple[str, ...] = ()  # the enclosing operators and functions, outermost first
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+
+    def attribute(self, name: str) -> Any:
+        return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else None
+
+
+class Flow:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.steps: list[Step] = []
+        self.constants: dict[str, onnx.TensorProto] = {}
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        names = {value.name: value.name for value in model.graph.input}
+        self._add_graph(model.graph, names, (), {})
+        self.outputs = {value.name: names.get(value.name, value.name) for value in model.graph.output}
+        self._producers = {name: step for step in self.steps for name in step.outputs}
+
+    def upstream(self, tensors: Iterable[str], stop: Callable[[Step], bool] = lambda _: False) -> list[Step]:
+        """The steps whose values reach the tensors, back to and including those where `stop` holds."""
+        found: dict[Step, None] = {}
+        pending = list(tensors)
+        while pending:
+            step = self._producers.get(pending.pop())
+            if step is not None and step not in found and step.op != "Shape":
+                found[step] = None
+                if not stop(step):
+                    pending.extend(step.inputs)
+        return list(found)
+
+    def after_the_network(self, tensors: Iterable[str]) -> list[Step]:
+        """The steps from the last learned layers, which are included, to the tensors."""
+        return self.upstream(tensors, stop=self.is_learned)
+
+    def is_learned(self, step: Step) -> bool:
+        if step.op not in HAS_WEIGHTS:
+            return False
+        # A vector of weights is arithmetic: the expectation over distance bins, or a sum.
+        weights = filter(None, map(self._constant, step.inputs))
+        return any(sum(size > 1 for size in tensor.dims) > 1 for tensor in weights)
+
+    def scalar(self, name: str) -> float | None:
+        tensor = self._constant(name)
+        if tensor is None or np.prod(tensor.dims) != 1 or tensor.data_type == onnx.TensorProto.STRING:
+            return None
+        # Through text, so that float32 0.45 is 0.45 and not 0.44999998.
+        value = onnx.numpy_helper.to_array(tensor).ravel()[0]
+        return float(str(value) if value.dtype.kind == "f" else value)
+
+    def _constant(self, name: str) -> onnx.TensorProto | None:
+        for _ in range(DEEPEST_NESTING):
+            step = self._producers.get(name)
+            if step is None or step.op not in KEEPS_VALUES or not step.inputs:
+                break
+            name = step.inputs[0]
+        return self.constants.get(name)
+
+    def _define(self, name: str, names: Names) -> str:
+        if name:
+            names[name] = f"{name}#{len(self.steps)}"
+        return names.get(name, "")
+
+    def _add_graph(
+        self,
+        graph: onnx.GraphProto,
+        names: Names,
+        inside: tuple[str, ...],
+        bound: Mapping[str, onnx.AttributeProto],
+    ) -> None:
+        for tensor in graph.initializer:
+            self.constants[self._define(tensor.name, names)] = tensor
+        for node in graph.node:
+            self._add_node(node, names, inside, bound)
+
+    def _add_node(
+        self,
+        node: onnx.NodeProto,
+        names: Names,
+        inside: tuple[str, ...],
+        bound: Mapping[str, onnx.AttributeProto],
+    ) -> None:
+        if len(self.steps) > MOST_STEPS or len(inside) > DEEPEST_NESTING:
+            raise InputError(
+                f"the graph has over {MOST_STEPS} nodes, or nests them over {DEEPEST_NESTING} deep",
+                hint="export the model again",
+            )
+        inputs = tuple(names.get(name, name) for name in node.input)
+        attributes = {
+            each.name: bound[each.ref_attr_name] if each.ref_attr_name else each
+            for each in node.attribute
+            if not each.ref_attr_name or each.ref_attr_name in bound
+        }
+        bodies = [each.g for each in attributes.values() if each.type == onnx.AttributeProto.GRAPH]
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            local = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
+            arguments = {each.name: each for each in function.attribute_proto} | attributes
+            for inner in function.node:
+                self._add_node(inner, local, (*inside, f"function {function.name}"), arguments)
+            self._link("Identity", [[local.get(name, "") for name in function.output]], node.output, names)
+        elif bodies:
+            results = [self._add_body(body, inputs, names, (*inside, node.op_type), bound) for body in bodies]
+            # If, Loop and Scan all line their body's outputs up with their own from the right.
+            self._link(node.op_type, [each[-len(node.output) :] for each in results], node.output, names)
+        else:
+            outputs = tuple(self._define(name, names) for name in node.output)
+            self.steps.append(Step(node.op_type, inputs, outputs, inside, attributes))
+            if node.op_type == "Constant":
+                self._add_constant(self.steps[-1])
+
+    def _add_body(
+        self,
+        body: onnx.GraphProto,
+        inputs: Sequence[str],
+        names: Names,
+        inside: tuple[str, ...],
+        bound: Mapping[str, onnx.AttributeProto],
+    ) -> list[str]:
+        local = ChainMap[str, str]({}, names)
+        self._link(inside[-1], [inputs[-len(body.input) :]], [value.name for value in body.input], local)
+        self._add_graph(body, local, inside, bound)
+        return [local.get(value.name, "") for value in body.output]
+
+    def _link(
+        self, op: str, alternatives: Sequence[Sequence[str]], targets: Sequence[str], names: Names
+    ) -> None:
+        for target, *sources in zip(targets, *alternatives, strict=False):
+            self.steps.append(Step(op, tuple(sources), (self._define(target, names),)))
+
+    def _add_constant(self, step: Step) -> None:
+        for name in step.attributes.keys() & {
+            "value",
+            "value_float",
+            "value_floats",
+            "value_int",
+            "value_ints",
+        }:
+            value = step.attribute(name)
+            if name != "value":
+                value = onnx.numpy_helper.from_array(
+                    np.array(value, np.float32 if "float" in name else np.int64)
+                )
+            self.constants[step.outputs[0]] = value

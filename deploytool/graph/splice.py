@@ -1,0 +1,94 @@
+"""Appending post-processing to a model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from deploytool.graph.builder import LOWEST_OPSET, Builder, Value
+from deploytool.graph.opset import opset_of, with_opset
+from deploytool.graph.targets import onnxruntime
+from deploytool.spec.contract import METADATA_KEY, Contract, Target
+from deploytool.spec.head import Head
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import OUTPUT_NAMES
+
+TARGETS = {"onnxruntime": onnxruntime.lower}
+
+
+@dataclass(frozen=True)
+class Spliced:
+    model: onnx.ModelProto
+    head_tensor: str  # the float32 tensor that the new nodes start from
+
+
+def splice(
+    source: onnx.ModelProto,
+    output: str,
+    head: Head,
+    spec: Suppression,
+    target: Target,
+    probabilities: bool = True,
+) -> Spliced:
+    """Replaces the model's outputs by the detections in `output`. The source is left as it is."""
+    graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
+    builder = Builder(graph)
+    tensor = next(each for each in graph.outputs if each.name == output)
+    _free_output_names(builder)
+
+    raw = Value(builder, tensor, np.dtype(tensor.dtype)).cast(np.float32)
+    results = TARGETS[target](raw, head, spec, probabilities)
+    batch, rows = _batch_size(graph), spec.max_det
+    shapes = [[batch, 1], [batch, rows, 4], [batch, rows], [batch, rows]]
+    for result, name, shape in zip(results, OUTPUT_NAMES, shapes, strict=True):
+        result.tensor.name, result.tensor.dtype, result.tensor.shape = name, result.dtype, shape
+    graph.outputs = [result.tensor for result in results]
+
+    model = gs.export_onnx(graph.cleanup(recurse_subgraphs=False, recurse_functions=False))
+    _carry_over(source, model)
+    return Spliced(model, raw.tensor.name)
+
+
+def postprocessing_alone(
+    head: Head, spec: Suppression, target: Target, opset: int, probabilities: bool = True
+) -> onnx.ModelProto:
+    """A model that takes the raw head as its input, `head`."""
+    shape: list[int | str] = ["batch", "anchors"]
+    shape.insert(head.channel_axis, head.channels)
+    raw = onnx.helper.make_tensor_value_info("head", onnx.TensorProto.FLOAT, shape)
+    empty = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph([], "postprocessing", [raw], [raw]),
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    )
+    return splice(empty, "head", head, spec, target, probabilities).model
+
+
+def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, metadata | {METADATA_KEY: contract.model_dump_json()})
+
+
+def _free_output_names(builder: Builder) -> None:
+    for graph in (builder.graph, *builder.graph.subgraphs(recursive=True)):
+        for name, tensor in graph.tensors().items():
+            if name in OUTPUT_NAMES:
+                tensor.name = builder.fresh_name(name)
+
+
+def _batch_size(graph: gs.Graph) -> int | str:
+    shape = graph.inputs[0].shape
+    return shape[0] if shape and shape[0] and shape[0] != -1 else "batch"
+
+
+def _carry_over(source: onnx.ModelProto, model: onnx.ModelProto) -> None:
+    """What graphsurgeon drops."""
+    model.domain, model.model_version, model.doc_string = (
+        source.domain,
+        source.model_version,
+        source.doc_string,
+    )
+    model.metadata_props.extend(source.metadata_props)
+    model.graph.metadata_props.extend(source.graph.metadata_props)
+    del model.functions[:]
+    model.functions.extend(source.functions)

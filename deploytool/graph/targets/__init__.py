@@ -1,0 +1,1 @@
+"""One module per target: how a suppression is lowered to operators."""

@@ -1,0 +1,72 @@
+"""Running a surveyed model on images, whatever its batch size and whichever form its outputs take."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploytool.boxes.decode import decode_batch
+from deploytool.boxes.detections import Anchors
+from deploytool.boxes.geometry import Floats
+from deploytool.boxes.outputs import FinalBoxes, read_final
+from deploytool.errors import InputError
+from deploytool.heads.survey import Survey, unknown_layout
+from deploytool.spec.head import Head
+
+FREE_BATCH = 4  # more than one, so that a model that only serves the first image shows it
+
+
+@dataclass(frozen=True, eq=False)
+class RawHead:
+    """One image's part of a raw output."""
+
+    tensor: NDArray[Any]
+    head: Head
+
+    @cached_property
+    def anchors(self) -> Anchors:
+        return decode_batch(self.tensor[None], self.head)[0]
+
+
+class Detector:
+    def __init__(self, survey: Survey) -> None:
+        if survey.refusal:
+            raise survey.refusal
+        self.survey, self.model = survey, survey.model
+        if survey.shape.size is None:
+            raise InputError(
+                f"cannot feed images to '{self.model.label}', whose input is {self.model.input}",
+                hint="a model that takes a float tensor [B,3,H,W]",
+            )
+        self.size = survey.shape.size
+        unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
+        self.batch_size = self.model.fixed_batch or (1 if unbatched else FREE_BATCH)
+
+    def run(self, images: Floats) -> list[RawHead | FinalBoxes]:
+        results: list[RawHead | FinalBoxes] = []
+        for start in range(0, len(images), self.batch_size):
+            batch = images[start : start + self.batch_size]
+            count = len(batch)
+            if count < (self.model.fixed_batch or 0):
+                batch = np.resize(batch, (self.batch_size, *batch.shape[1:]))
+            results += self._run_batch(batch)[:count]
+        return results
+
+    def _run_batch(self, batch: Floats) -> list[RawHead] | list[FinalBoxes]:
+        outputs, reading = self.model.run(batch), self.survey.reading
+        results = (
+            [RawHead(each, reading.head) for each in outputs[reading.output]]
+            if reading
+            else read_final(outputs)
+        )
+        if results is None:
+            raise unknown_layout(self.model, outputs)
+        if len(results) != len(batch):
+            raise InputError(
+                f"'{self.model.label}' declares a batch of {self.model.input.shape[0]}, "
+                f"but gave {len(results)} results for {len(batch)} images",
+                hint="export it again with a fixed batch size",
+            )
+        return results

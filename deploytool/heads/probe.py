@@ -1,0 +1,93 @@
+"""The input that a model is tried on, and its shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploytool.boxes.geometry import Floats
+from deploytool.errors import InputError
+from deploytool.runtimes.model import Model
+from deploytool.spec.contract import read_contract
+from deploytool.spec.metadata import read_notes
+from deploytool.spec.tensors import bracketed
+
+USUAL_SIDE = 640
+MOST_INPUT_VALUES = 2**29  # a batch of 32 at 2048 pixels square is three quarters of this
+
+
+@dataclass(frozen=True)
+class InputShape:
+    dims: tuple[int, ...]
+    origin: str
+    is_image: bool  # floating point, [B,3,H,W]
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return (self.dims[2], self.dims[3]) if self.is_image else None
+
+
+def choose_shape(model: Model, wanted: Sequence[int] | None) -> InputShape:
+    """The model's own sizes, with the free ones taken from the user, its contract or its metadata."""
+    declared = model.input.shape or (1, 3, "height", "width")
+    is_image = len(declared) == 4 and model.input.dtype.startswith("float") and _fits(declared[1], 3)
+    if wanted:
+        if len(declared) != 4 or not all(map(_fits, declared[1:], wanted[1:])):
+            raise InputError(
+                f"'{model.label}' takes {bracketed(declared)}, not {bracketed(tuple(wanted))}",
+                hint="one input size for every model; --input-shape can only set the sizes that are free",
+            )
+        free, origin = tuple(wanted), "given"
+    elif is_image and not all(isinstance(size, int) for size in declared[2:]):
+        size, origin = _remembered_size(model)
+        free = (1, 3, *size)
+    else:
+        free, origin = (1, 3 if is_image else USUAL_SIDE, *[USUAL_SIDE] * len(declared)), "model"
+    dims = tuple(
+        size if isinstance(size, int) else other for size, other in zip(declared, free, strict=False)
+    )
+    if math.prod(dims) > MOST_INPUT_VALUES:
+        raise InputError(
+            f"an input of {bracketed(dims)} has over {MOST_INPUT_VALUES} values", hint="a smaller one"
+        )
+    return InputShape(dims, origin, is_image)
+
+
+def stated_size(model: Model) -> tuple[tuple[int, int], str] | None:
+    """The image size that the model itself gives, and where."""
+    match model.input.shape:
+        case (_, _, int(height), int(width)):
+            return (height, width), "model"
+    contract = read_contract(model.metadata, model.label)
+    if contract and contract.input_size:
+        return contract.input_size, "contract"
+    size = read_notes(model.metadata).input_size
+    return (size, "metadata") if size else None
+
+
+def probe_tensor(dims: Sequence[int]) -> Floats:
+    """Mostly background: grey with noise, and a few patches so that the images in a batch differ."""
+    rng = np.random.default_rng(0)
+    tensor = rng.random(dims, np.float32) * np.float32(0.1) + np.float32(0.4)
+    if len(dims) == 4:
+        for image in tensor:
+            for top, left in (rng.random((6, 2)) * dims[2:]).astype(int):
+                image[:, top : top + dims[2] // 8, left : left + dims[3] // 8] = rng.random(
+                    (len(image), 1, 1)
+                )
+    return tensor
+
+
+def _fits(declared: int | str, size: int) -> bool:
+    return isinstance(declared, str) or declared == size
+
+
+def _remembered_size(model: Model) -> tuple[tuple[int, int], str]:
+    if stated := stated_size(model):
+        return stated
+    if model.flow is None:
+        raise InputError(
+            f"'{model.label}' does not say what input it takes", hint="--input-shape 1,3,640,640"
+        )
+    return (USUAL_SIDE, USUAL_SIDE), "assumed"

@@ -1,0 +1,88 @@
+"""Settling each setting, and remembering where its value came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from deploytool.data.names import read_names
+from deploytool.errors import InputError
+from deploytool.heads.families import usual_preset
+from deploytool.runtimes.model import Model
+from deploytool.spec.contract import Contract
+from deploytool.spec.frozen import complaint, flag
+from deploytool.spec.head import Head
+from deploytool.spec.metadata import read_notes
+from deploytool.spec.options import Request
+from deploytool.spec.preprocess import PRESETS, Preprocess
+from deploytool.spec.suppression import Suppression
+
+Layer = tuple[str, Mapping[str, Any]]  # an origin and its values
+
+
+@dataclass(frozen=True)
+class Settings:
+    suppression: Suppression
+    preprocess: Preprocess
+    names: tuple[str, ...] | None
+    origins: Mapping[str, str]
+
+
+def settle(
+    request: Request,
+    model: Model,
+    head: Head | None,
+    contract: Contract | None = None,
+    found: Sequence[Layer] = (),
+) -> Settings:
+    """The user's values win, then the contract's, those `found` in the model, its maker's, the defaults."""
+    notes = read_notes(model.metadata)
+    layers: list[Layer] = [
+        ("given", given_settings(request)),
+        ("contract", contract_settings(contract)),
+        *found,
+        ("metadata", {"names": notes.names}),
+        ("Ultralytics' default", {"iou": 0.7, "preprocess": PRESETS["yolo"]} if notes.ultralytics else {}),
+        (f"assumed for {head.name}" if head else "assumed", {"preprocess": PRESETS[usual_preset(head)]}),
+        ("default", Suppression().model_dump()),
+    ]
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for origin, layer in reversed(layers):
+        for name, value in layer.items():
+            if value is not None:
+                values[name], origins[name] = value, origin
+    names, preprocess = values.pop("names", None), values.pop("preprocess")
+    if head and names is not None and len(names) != head.classes:
+        raise InputError(
+            f"there are {len(names)} class names ({origins['names']}), "
+            f"but as {head.name} the output of '{model.label}' has {head.classes} classes",
+            hint="--names with one name per class, or another --head",
+        )
+    return Settings(_validated(values, request), preprocess, names, origins)
+
+
+def given_settings(request: Request) -> dict[str, Any]:
+    extras = {
+        "preprocess": PRESETS[request.preprocess] if request.preprocess else None,
+        "names": None if request.names is None else read_names(request.names),
+    }
+    return {**request.suppression, **{name: value for name, value in extras.items() if value is not None}}
+
+
+def contract_settings(contract: Contract | None) -> dict[str, Any]:
+    if contract is None:
+        return {}
+    return {**contract.suppression.model_dump(), "preprocess": contract.preprocess, "names": contract.names}
+
+
+def _validated(values: Mapping[str, Any], request: Request) -> Suppression:
+    try:
+        suppression = Suppression(**values)
+    except ValidationError as error:
+        field, message = complaint(error)
+        raise InputError(f"the model's own {field} {message}", hint=f"give {flag(field)}") from error
+    if idle := sorted(suppression.idle_fields() & request.suppression.keys()):
+        raise InputError(f"{flag(idle[0])} has no effect with --nms {suppression.nms}", hint="leave it out")
+    return suppression

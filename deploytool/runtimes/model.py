@@ -1,0 +1,53 @@
+"""What every runtime offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.outputs import Outputs
+from deploytool.errors import InputError
+from deploytool.graph.flow import Flow
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import Precision, TensorInfo
+
+Runtime = Literal["pytorch", "onnxruntime", "tensorrt"]
+
+
+@dataclass(eq=False)
+class Model(ABC):
+    label: str  # as the user wrote it
+    runtime: Runtime
+    runtime_version: str
+    files: tuple[Path, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]  # as declared, which only a graph does
+    metadata: Mapping[str, str]
+    precision: Precision
+    flow: Flow | None
+
+    @property
+    def input(self) -> TensorInfo:
+        if len(self.inputs) != 1:
+            raise InputError(
+                f"'{self.label}' has {len(self.inputs)} inputs, and deploytool feeds only an image",
+                *map(str, self.inputs),
+                hint="export it with the image as its only input",
+            )
+        return self.inputs[0]
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.input.shape[0] if self.input.shape and isinstance(self.input.shape[0], int) else None
+
+    @abstractmethod
+    def run(self, tensor: NDArray[Any]) -> Outputs:
+        """One call of the model. The tensor is converted to the type that the model takes."""
+
+    def makers_postprocessing(self, raw: NDArray[Any], spec: Suppression) -> Detections | None:
+        """The boxes in one image's raw output by the maker's own code, if the model brings any."""
+        return None

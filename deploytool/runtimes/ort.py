@@ -1,0 +1,101 @@
+"""ONNX models, on ONNX Runtime's CPU provider."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+
+from deploytool.boxes.outputs import Outputs
+from deploytool.errors import CannotRunError, InputError, gist
+from deploytool.graph.audit import precision_of
+from deploytool.graph.flow import Flow
+from deploytool.graph.load import describe, inputs_of, load_onnx
+from deploytool.graph.opset import opset_of, with_opset
+from deploytool.runtimes.model import Model
+from deploytool.spec.tensors import bracketed
+
+FATAL_ONLY = 4  # errors are raised anyway, and would be printed twice
+
+
+class OpsetTooNewError(CannotRunError):
+    newest: int
+
+
+class OnnxModel(Model):
+    def __init__(
+        self, label: str, proto: onnx.ModelProto, files: tuple[Path, ...] = (), path: Path | None = None
+    ) -> None:
+        """With a `path`, that very file is what runs."""
+        flow = Flow(proto)
+        super().__init__(
+            label=label,
+            runtime="onnxruntime",
+            runtime_version=onnxruntime.__version__,
+            files=files,
+            inputs=inputs_of(proto),
+            outputs=describe(proto.graph.output),
+            metadata={entry.key: entry.value for entry in proto.metadata_props},
+            precision=precision_of(flow),
+            flow=flow,
+        )
+        self.proto, self._path = proto, path
+
+    @classmethod
+    def load(cls, path: Path) -> "OnnxModel":
+        return cls(str(path), *load_onnx(path), path)
+
+    def within_supported_opset(self) -> "OnnxModel":
+        """ONNX publishes each opset some months before ONNX Runtime runs it."""
+        try:
+            _ = self._session
+        except OpsetTooNewError as error:
+            return OnnxModel(self.label, with_opset(self.proto, error.newest), self.files)
+        return self
+
+    def run(self, tensor: NDArray[Any]) -> Outputs:
+        feed = {self.input.name: tensor.astype(self.input.dtype, copy=False)}
+        session = self._session
+        try:
+            results = session.run(None, feed)
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise InputError(
+                f"'{self.label}' fails on an input of {bracketed(tensor.shape)}",
+                gist(error),
+                hint="--input-shape with a shape that the model takes",
+            ) from error
+        named = zip(self.outputs, results, strict=True)
+        return {output.name: result for output, result in named if output.dtype != "unknown"}
+
+    @cached_property
+    def _session(self) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = FATAL_ONLY
+        # Threads left spinning after a run would take cores from the runtime that goes next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        content = str(self._path) if self._path else self.proto.SerializeToString()
+        try:
+            return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise self._load_error(error) from error
+
+    def _load_error(self, error: Exception) -> Exception:
+        problem = f"ONNX Runtime {self.runtime_version} cannot load '{self.label}'"
+        if limit := re.search(r"domain ai\.onnx is till opset (\d+)", str(error)):
+            too_new = OpsetTooNewError(
+                problem,
+                f"it runs opsets up to {limit[1]}, not {opset_of(self.proto)}",
+                hint="upgrade onnxruntime",
+            )
+            too_new.newest = int(limit[1])
+            return too_new
+        if re.search(
+            "NOT_IMPLEMENTED|not a registered function|No Op registered|Unsupported model IR", str(error)
+        ):
+            return CannotRunError(
+                problem, gist(error), hint="a newer onnxruntime, or a model of standard operators"
+            )
+        return InputError(problem, gist(error), hint="export the model again")

@@ -1,0 +1,125 @@
+"""PyTorch models, on the CPU."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from deploytool.boxes.outputs import Outputs
+from deploytool.errors import DeploytoolError, InputError, gist
+from deploytool.runtimes.model import Model
+from deploytool.spec.tensors import Shape, TensorInfo, bracketed
+
+ANY_SIZE: Shape = (1, 3, "height", "width")
+
+
+@contextmanager
+def foreign_code(problem: str, hint: str) -> Iterator[None]:
+    """Runs the user's or PyTorch's code: its chatter stays out of the results, and its errors get a cause."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+            warnings.simplefilter("ignore")
+            yield
+    except DeploytoolError:
+        raise
+    except (Exception, SystemExit) as error:  # a script's sys.exit(0) must not become our verdict
+        raise InputError(problem, f"{type(error).__name__}: {gist(error)}", hint=hint) from error
+    finally:
+        logging.disable(earlier)
+
+
+def flatten(value: Any, name: str = "output") -> dict[str, torch.Tensor]:
+    """The tensors in a nest of tuples, lists and dicts, each named for its place."""
+    if isinstance(value, torch.Tensor):
+        return {name: value}
+    if isinstance(value, Mapping):
+        parts = {str(key) if name == "output" else f"{name}.{key}": part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = {f"{name}.{index}": part for index, part in enumerate(value)}
+    else:
+        parts = {}
+    return {inner: tensor for outer, part in parts.items() for inner, tensor in flatten(part, outer).items()}
+
+
+class TorchModel(Model):
+    def __init__(
+        self,
+        label: str,
+        files: tuple[Path, ...],
+        module: torch.nn.Module,
+        metadata: Mapping[str, str] | None = None,
+        program: torch.export.ExportedProgram | None = None,
+    ) -> None:
+        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+        half = next(floats, None) == torch.float16
+        image = TensorInfo("images", "float16" if half else "float32", ANY_SIZE)
+        super().__init__(
+            label=label,
+            runtime="pytorch",
+            runtime_version=str(torch.__version__),
+            files=files,
+            inputs=_declared_inputs(program) if program else (image,),
+            outputs=(),
+            metadata=metadata or {},
+            precision="fp16" if half else "fp32",
+            flow=None,
+        )
+        self.module, self.program = module, program
+
+    def run(self, tensor: NDArray[Any]) -> Outputs:
+        # A copy, because a model may normalise its input in place and other runtimes get it next.
+        images = torch.from_numpy(tensor.astype(self.input.dtype))
+        problem = f"'{self.label}' fails on an input of {bracketed(tensor.shape)}"
+        with (
+            foreign_code(problem, hint="--input-shape with a shape that the model takes"),
+            torch.no_grad(),
+            # Profiling and fusing cost more than they win.
+            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        ):
+            return {name: value.numpy().copy() for name, value in flatten(self.module(images)).items()}
+
+    def prepare_for_export(self, dynamic: bool) -> torch.nn.Module:
+        return self.module
+
+
+def from_torchscript(path: Path) -> TorchModel:
+    extras: dict[str, Any] = {"config.txt": ""}  # where YOLOv5 and Ultralytics keep their metadata
+    with foreign_code(f"cannot load the TorchScript file '{path}'", hint="save it again with torch.jit.save"):
+        module = torch.jit.load(path, "cpu", extras).eval()  # type: ignore[no-untyped-call]
+        config = dict(json.loads(extras["config.txt"] or "{}"))
+        if "shape" in config:
+            config.setdefault("imgsz", config.pop("shape")[2:])
+    return TorchModel(str(path), (path,), module, {key: str(value) for key, value in config.items()})
+
+
+def from_exported_program(path: Path) -> TorchModel:
+    with (
+        foreign_code(
+            f"cannot load the exported program '{path}'", hint="save it again with this version of torch"
+        ),
+        path.open("rb") as file,
+    ):
+        program = torch.export.load(file)
+        return TorchModel(str(path), (path,), program.module(), program=program)
+
+
+def _declared_inputs(program: torch.export.ExportedProgram) -> tuple[TensorInfo, ...]:
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    return tuple(
+        TensorInfo(
+            str(name),
+            str(example.dtype).removeprefix("torch."),
+            tuple(size if isinstance(size, int) else str(size) for size in example.shape),
+        )
+        for name in program.graph_signature.user_inputs
+        if isinstance(example := examples.get(str(name)), torch.Tensor)
+    )
