@@ -1,0 +1,55 @@
+"""Find missing NMS in a detector, splice it in, and prove that the boxes match.
+
+Each function is the command of the same name, and its keyword arguments are that command's flags.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from deploytool.errors import CannotRunError, CheckFailedError, DeploytoolError, InputError
+
+if TYPE_CHECKING:
+    from deploytool.analysis.inspection import Inspection, inspect
+    from deploytool.analysis.prediction import Predictions, predict
+    from deploytool.parity.results import Verdict
+    from deploytool.parity.verify import verify
+    from deploytool.release.export import Export, export
+    from deploytool.reports.detections import save_predictions
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `deploytool --help` does not wait for ONNX Runtime.
+_HOMES = {
+    "Export": "release.export",
+    "Inspection": "analysis.inspection",
+    "Predictions": "analysis.prediction",
+    "Verdict": "parity.results",
+    "export": "release.export",
+    "inspect": "analysis.inspection",
+    "predict": "analysis.prediction",
+    "save_predictions": "reports.detections",
+    "verify": "parity.verify",
+}
+
+__all__ = [
+    "CannotRunError",
+    "CheckFailedError",
+    "DeploytoolError",
+    "Export",
+    "InputError",
+    "Inspection",
+    "Predictions",
+    "Verdict",
+    "export",
+    "inspect",
+    "predict",
+    "save_predictions",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'deploytool' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"deploytool.{_HOMES[name]}"), name)

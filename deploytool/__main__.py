@@ -1,0 +1,3 @@
+from deploytool.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Questions about one model: what it is and what it detects."""

@@ -1,0 +1,82 @@
+"""`inspect`: which head is this, does it need NMS, and has it one?"""
+
+from dataclasses import dataclass, replace
+
+from typing_extensions import Unpack
+
+from deploytool.files import PathLike
+from deploytool.graph.opset import opset_of
+from deploytool.heads.families import family_named
+from deploytool.heads.probe import choose_shape
+from deploytool.heads.recognise import Reading
+from deploytool.heads.settings import settle
+from deploytool.heads.survey import NmsState, nms_in_graph, survey
+from deploytool.release.conversion import as_onnx
+from deploytool.runtimes.ort import OnnxModel
+from deploytool.runtimes.sources import open_models
+from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.options import ModelOptions, Request, parse_options
+from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.tensors import Precision, TensorInfo
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    opset: int
+    precision: Precision
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    nms: NmsState
+    contract: Contract | None
+    reading: Reading | None = None
+    unrecognised: str | None = None  # why a model without NMS has no reading
+    preprocess: Preprocess | None = None
+    preprocess_origin: str | None = None
+    names: tuple[str, ...] | None = None
+
+
+def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
+    """A PyTorch model is inspected as the ONNX graph that it exports to."""
+    request = parse_options(options)
+    (source,) = open_models([model], request.weights)
+    graph = (
+        source
+        if isinstance(source, OnnxModel)
+        else as_onnx(source, choose_shape(source, request.input_shape).dims)
+    )
+    found = Inspection(
+        model=source.label,
+        opset=opset_of(graph.proto),
+        precision=graph.precision,
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        nms=nms_in_graph(graph),
+        contract=read_contract(graph.metadata, graph.label),
+    )
+    # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
+    return found if found.nms.status == "present" else _probed(found, graph.within_supported_opset(), request)
+
+
+def _probed(found: Inspection, graph: OnnxModel, request: Request) -> Inspection:
+    family = family_named(request.head) if request.head else None
+    surveyed = survey(graph, choose_shape(graph, request.input_shape), family)
+    # Exporters leave sizes unnamed or stale, so the probe's are shown, except for the batch.
+    outputs = tuple(
+        replace(each, shape=(*graph.input.shape[:1], *tensor.shape[1:]))
+        if (tensor := surveyed.probed.get(each.name)) is not None
+        and tensor.shape[:1] == surveyed.shape.dims[:1]
+        else each
+        for each in graph.outputs
+    )
+    found = replace(found, outputs=outputs, nms=surveyed.nms, reading=surveyed.reading)
+    if surveyed.reading is None:
+        unread = surveyed.refusal and surveyed.nms.status == "missing"
+        return replace(found, unrecognised=str(surveyed.refusal) if unread else None)
+    settings = settle(request, graph, surveyed.reading.head)
+    return replace(
+        found,
+        preprocess=settings.preprocess,
+        preprocess_origin=settings.origins["preprocess"],
+        names=settings.names,
+    )

@@ -1,0 +1,1 @@
+"""One thin click module per command. Heavy modules load inside the command that needs them."""

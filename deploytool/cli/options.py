@@ -1,0 +1,84 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from deploytool.cli.config import load_config
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path)
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _shape(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    try:
+        return tuple(map(int, text.lower().strip("[]() ").replace("x", " ").replace(",", " ").split()))
+    except ValueError:
+        raise click.BadParameter(f"'{text}' is not a shape such as 1,3,640,640") from None
+
+
+model_options = _all_of(
+    click.option(
+        "--head",
+        metavar="NAME",
+        help="Read the output as this head (yolov5, yolov8, ...) instead of recognising it.",
+    ),
+    click.option(
+        "--input-shape",
+        metavar="B,C,H,W",
+        callback=_shape,
+        help="For the sizes that the model leaves open. H,W will do.",
+    ),
+    click.option("--weights", type=PATH, help="A state dict or safetensors file for a factory."),
+    click.option("--names", metavar="A,B|FILE", help="Class names, or a .txt, .yaml or .json file of them."),
+    click.option(
+        "--preprocess", metavar="PRESET", help="yolo, yolox, stretch or imagenet.  [default: by head]"
+    ),
+)
+
+suppression_options = _all_of(
+    click.option("--nms", metavar="METHOD", help="hard or none.  [default: hard]"),
+    click.option("--conf", type=float, help="Keep scores above this.  [default: 0.25]"),
+    click.option(
+        "--iou", type=float, help="Suppress overlaps above this.  [default: 0.45; 0.7 for Ultralytics]"
+    ),
+    click.option("--max-det", type=int, help="The most boxes per image.  [default: 300]"),
+    click.option(
+        "--max-candidates", type=int, help="The most boxes that enter suppression.  [default: 3840]"
+    ),
+    click.option("--agnostic/--no-agnostic", default=None, help="Let boxes of all classes compete."),
+    click.option(
+        "--multi-label/--no-multi-label",
+        default=None,
+        help="Let an anchor offer every class, not only its best.",
+    ),
+)
+
+images_option = click.option(
+    "--images", type=PATH, required=True, help="A folder, an image or a quoted glob."
+)
+
+common_options = _all_of(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
+    click.option(
+        "--config",
+        type=PATH,
+        is_eager=True,
+        expose_value=False,
+        callback=load_config,
+        help="A TOML file of options. Flags win.",
+    ),
+)

@@ -1,0 +1,71 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import deploytool
+from deploytool.cli.options import PATH, common_options, images_option, model_options, suppression_options
+from deploytool.cli.progress import progress_bar
+from deploytool.errors import InputError, printable
+
+
+@click.command()
+@click.argument("model")
+@images_option
+@click.option("-o", "--output", type=PATH, help="A .json file for coco, or a folder for yolo and images.")
+@click.option(
+    "--format", "form", type=click.Choice(["coco", "yolo", "images"]), help="[default: coco for a .json file]"
+)
+@click.option("--labels", type=PATH, help="A COCO labels file, to take image and category ids from.")
+@click.option(
+    "--before", metavar="RAW_MODEL", help="With images: draw this model's boxes, unsuppressed, on the left."
+)
+@suppression_options
+@model_options
+@common_options
+def predict(
+    model: str,
+    images: Path,
+    output: Path | None,
+    form: Any,
+    before: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Detect objects, in the pixels of the original images.
+
+    A model without NMS gets the NumPy reference's; --nms none shows its boxes as they are.
+    """
+    from deploytool.reports import detections, documents, terminal, text
+
+    form = _format(form, output, before)
+    with progress_bar("predicting") as progress:
+        found = deploytool.predict(model, images, progress=progress, **options)
+        unsuppressed = (
+            deploytool.predict(before, images, progress=progress, **found.without_nms()) if before else None
+        )
+    if found.suppressed_on_host and found.settings.suppression.nms != "none":
+        click.echo(printable(f"note: '{model}' has no NMS, so the NumPy reference applied it"), err=True)
+    for warning in found.warnings:
+        click.echo(f"warning: {warning}", err=True)
+    if output:
+        deploytool.save_predictions(found, output, form, unsuppressed)
+    if as_json:
+        click.echo(documents.to_json(detections.to_document(found)))
+    elif form and not output:
+        click.echo(detections.to_coco(found))
+    else:
+        text.show(terminal.prediction_report(found, per_image=not output))
+
+
+def _format(form: str | None, output: Path | None, before: str | None) -> str | None:
+    """Settled before the model runs, which may take minutes."""
+    if output and not form:
+        if output.suffix.lower() != ".json":
+            raise InputError(f"cannot tell what to write to '{output}'", hint="--format coco, yolo or images")
+        form = "coco"
+    if form in ("yolo", "images") and not output:
+        raise InputError(f"--format {form} writes a file per image", hint="-o FOLDER")
+    if before and form != "images":
+        raise InputError("--before is drawn into pictures", hint="--format images -o FOLDER")
+    return form

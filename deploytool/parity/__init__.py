@@ -1,0 +1,1 @@
+"""Deciding whether a candidate gives the reference's boxes."""

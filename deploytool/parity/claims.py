@@ -1,0 +1,113 @@
+"""The test that a candidate is put to. The candidate proposes it, but does not get to set it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from deploytool.boxes.outputs import read_final
+from deploytool.errors import InputError
+from deploytool.heads.settings import Layer, Settings, contract_settings, given_settings, settle
+from deploytool.heads.survey import Survey
+from deploytool.parity.results import Finding
+from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.frozen import flag
+from deploytool.spec.head import Head
+from deploytool.spec.options import Request
+from deploytool.spec.suppression import MOST_BOXES
+
+EXPORT_AGAIN = "export the model again with the settings that you expect"
+
+
+@dataclass(frozen=True)
+class Claims:
+    settings: Settings
+    contract: Contract | None
+    in_graph: Mapping[str, float]
+    lacks_nms: bool
+    findings: tuple[Finding, ...]
+
+
+def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
+    model = candidate.model
+    contract = read_contract(model.metadata, model.label)
+    in_graph = _found_in_graph(candidate)
+    found: list[Layer] = [("graph", in_graph)]
+    if reference_contract := read_contract(reference.model.metadata, reference.model.label):
+        found.append(
+            ("reference", {"preprocess": reference_contract.preprocess, "names": reference_contract.names})
+        )
+    if not contract:
+        # Other exporters pass every candidate on.
+        found.append(("default", {"max_candidates": MOST_BOXES} if candidate.nms.status == "present" else {}))
+    reading = candidate.reading or reference.reading
+    head = contract.head if contract else reading.head if reading else None
+    settings = settle(request, model, head, contract, found)
+
+    # A contract that says `none` does not excuse a dense head; only the user can.
+    lacks_nms = candidate.nms.status == "missing" and (
+        request.suppression.get("nms") != "none" or candidate.reading is not None
+    )
+    if lacks_nms:
+        message = f"NMS is missing from '{model.label}', so it returns several boxes for one object"
+        findings = [
+            Finding("nms-missing", message, "deploytool export MODEL -o OUT.onnx, then verify OUT.onnx")
+        ]
+    else:
+        _require_thresholds(model.label, settings)
+        findings = [*_against_the_user(contract, request), *_against_the_graph(settings, in_graph)]
+        if contract and reference.reading:
+            findings += _against_the_reference(contract.head, reference.reading.head)
+    return Claims(settings, contract, in_graph, lacks_nms, tuple(findings))
+
+
+def _found_in_graph(candidate: Survey) -> dict[str, float]:
+    images = None if candidate.reading else read_final(candidate.probed)
+    values = {
+        "conf": candidate.nms.conf,
+        "iou": candidate.nms.iou,
+        "max_det": images[0].capacity if images else None,
+    }
+    if candidate.model.flow is None:
+        return {}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _require_thresholds(label: str, settings: Settings) -> None:
+    needed = [name for name in ("conf", "iou") if name not in settings.suppression.idle_fields()]
+    if unknown := [name for name in needed if settings.origins[name] not in ("given", "contract", "graph")]:
+        raise InputError(
+            f"'{label}' has no contract, and its graph does not show its {' or '.join(unknown)} threshold",
+            hint=f"{' and '.join(map(flag, unknown))} with what it should have",
+        )
+
+
+def _against_the_user(contract: Contract | None, request: Request) -> Iterator[Finding]:
+    if contract is None:
+        return
+    declared: dict[str, Any] = {**contract_settings(contract), "head": contract.head.name}
+    for name, expected in {**given_settings(request), "head": request.head}.items():
+        if expected is not None and declared[name] is not None and expected != declared[name]:
+            message = f"{flag(name)} expects {expected!s:.100}, but the contract says {declared[name]!s:.100}"
+            yield Finding("contract-differs", message, EXPORT_AGAIN)
+
+
+def _against_the_graph(settings: Settings, in_graph: Mapping[str, float]) -> Iterator[Finding]:
+    for name, value in in_graph.items():
+        expected = getattr(settings.suppression, name)
+        # Wide enough for a threshold that was stored in half precision.
+        if not math.isclose(value, expected, rel_tol=0 if name == "max_det" else 5e-4):
+            message = (
+                f"{flag(name)} should be {expected} ({settings.origins[name]}), but the graph has {value}"
+            )
+            yield Finding("graph-differs", message, EXPORT_AGAIN)
+
+
+def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:
+    if declared.model_dump(exclude={"name"}) != actual.model_dump(exclude={"name"}):
+        yield Finding(
+            "head-differs",
+            f"the contract reads the output as {declared.name} with {declared.classes} classes, "
+            f"but the reference is {actual.name} with {actual.classes}",
+            "export the reference again without --head, or give the same --head here if it is right",
+        )

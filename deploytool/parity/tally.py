@@ -1,0 +1,106 @@
+"""Comparing one candidate with the reference, image by image, in constant memory."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.geometry import Floats, Indices, iou
+from deploytool.boxes.matching import match
+from deploytool.parity.results import Box, Counts, Drift, ImageDifference, Observed
+from deploytool.parity.validity import highest_overlap, is_valid_suppression, on_a_limit
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tolerances import Tolerances
+
+WORST_IMAGES = 20
+
+
+class Tally:
+    def __init__(self, spec: Suppression, tolerances: Tolerances, may_excuse: bool) -> None:
+        self.spec, self.tolerances, self.may_excuse = spec, tolerances, may_excuse
+        self.counts, self.drift = Counts(), Drift()
+        self.reference, self.candidate = Observed(), Observed()
+        self.worst: list[ImageDifference] = []
+
+    def add(self, image: str, expected: Detections, actual: Detections, anchors: Anchors | None) -> None:
+        """`anchors` is the reference's raw head, if it has one."""
+        pairs = match(expected, actual, self.tolerances)
+        self._note_drift(expected[pairs.expected], actual[pairs.actual], pairs.iou)
+        self._observe(self.reference, expected)
+        self._observe(self.candidate, actual)
+
+        missing, extra = _without(expected, pairs.expected), _without(actual, pairs.actual)
+        unmatched = len(missing) + len(extra)
+        if unmatched and self.may_excuse:
+            missing, extra = self._unexcused(missing, extra, expected, actual, anchors)
+
+        counts = self.counts
+        counts.reference += len(expected)
+        counts.candidate += len(actual)
+        counts.matched += len(pairs.iou)
+        counts.missing += len(missing)
+        counts.extra += len(extra)
+        counts.excused += unmatched - len(missing) - len(extra)
+        if len(missing) or len(extra):
+            counts.differing_images += 1
+            difference = ImageDifference(
+                image,
+                len(expected),
+                len(actual),
+                len(missing),
+                len(extra),
+                _best(missing, actual),
+                _best(extra, expected),
+            )
+            self.worst = sorted([*self.worst, difference], key=lambda each: -each.missing - each.extra)[
+                :WORST_IMAGES
+            ]
+
+    def _unexcused(
+        self,
+        missing: Detections,
+        extra: Detections,
+        expected: Detections,
+        actual: Detections,
+        anchors: Anchors | None,
+    ) -> tuple[Detections, Detections]:
+        spec, tolerances = self.spec, self.tolerances
+        if anchors is None:
+            return (
+                missing[~on_a_limit(missing, actual, spec, tolerances)],
+                extra[~on_a_limit(extra, expected, spec, tolerances)],
+            )
+        # The reference's side too: if it has its own decoding, ours is trusted only where it explains that.
+        if all(is_valid_suppression(side, anchors, spec, tolerances) for side in (actual, expected)):
+            return missing[:0], extra[:0]
+        return missing, extra
+
+    def _note_drift(self, expected: Detections, actual: Detections, overlap: Floats) -> None:
+        drift = self.drift
+        drift.lowest_iou = _extreme(min, drift.lowest_iou, overlap)
+        drift.score = _extreme(max, drift.score, np.abs(expected.scores - actual.scores))
+        drift.box_px = _extreme(max, drift.box_px, np.abs(expected.boxes_xyxy - actual.boxes_xyxy))
+
+    def _observe(self, observed: Observed, detections: Detections) -> None:
+        observed.lowest_score = _extreme(min, observed.lowest_score, detections.scores)
+        if len(detections):
+            observed.highest_iou = max(observed.highest_iou or 0, highest_overlap(detections, self.spec))
+        observed.most_boxes = max(observed.most_boxes, len(detections))
+
+
+def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values: Floats) -> float | None:
+    numbers = values[np.isfinite(values)].tolist() + ([] if so_far is None else [so_far])
+    return pick(numbers) if numbers else None
+
+
+def _without(detections: Detections, rows: Indices) -> Detections:
+    return detections[np.setdiff1d(np.arange(len(detections)), rows)]
+
+
+def _best(unmatched: Detections, other_side: Detections) -> Box | None:
+    if not len(unmatched):
+        return None
+    row = unmatched.scores.argmax()
+    box = unmatched.boxes_xyxy[row]
+    nearest = float(iou(box, other_side.boxes_xyxy).max(initial=0))
+    return Box(tuple(box.tolist()), float(unmatched.scores[row]), int(unmatched.classes[row]), nearest)

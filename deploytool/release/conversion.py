@@ -1,0 +1,68 @@
+"""Getting any source into ONNX."""
+
+from typing import Literal
+
+from deploytool.errors import InputError
+from deploytool.graph.builder import LOWEST_OPSET
+from deploytool.heads.probe import InputShape, probe_tensor
+from deploytool.runtimes.model import Model
+from deploytool.runtimes.ort import OnnxModel
+
+Dynamic = Literal["auto", "batch", "size", "all"]
+FREE_AXES = {"batch": (0,), "size": (2, 3), "all": (0, 2, 3)}
+
+
+def as_onnx(
+    source: Model, dims: tuple[int, ...], dynamic: Dynamic | None = None, opset: int | None = None
+) -> OnnxModel:
+    if isinstance(source, OnnxModel):
+        _refuse_to_free_axes(source, dynamic)
+        if opset:
+            raise InputError(
+                "--opset is for PyTorch sources; an ONNX file keeps its own", hint="leave it out"
+            )
+        return source.within_supported_opset()
+
+    from deploytool.runtimes.convert import to_onnx
+    from deploytool.runtimes.pytorch import TorchModel
+
+    assert isinstance(source, TorchModel)
+    source.run(probe_tensor(dims))  # a wrong shape is clearer here than from the exporter
+    if source.program:
+        _refuse_to_free_axes(source, dynamic)
+        dynamic = None
+    if dynamic == "auto":
+        dynamic = "all" if runs_on(source, other_size(dims)) else "batch"
+    return to_onnx(source, dims, FREE_AXES[dynamic] if dynamic else (), opset and max(opset, LOWEST_OPSET))
+
+
+def other_shapes(model: Model, shape: InputShape) -> list[tuple[int, ...]]:
+    """One more shape for the batch and one for the image size, where those are free."""
+    free = [isinstance(size, str) for size in model.input.shape]
+    others = []
+    if free and free[0]:
+        others.append((shape.dims[0] + 1, *shape.dims[1:]))
+    if shape.is_image and free[2:] == [True, True]:
+        others.append(other_size(shape.dims))
+    return others
+
+
+def other_size(dims: tuple[int, ...]) -> tuple[int, ...]:
+    return (*dims[:2], dims[2] + 64, dims[3] + 128)  # multiples of every usual stride
+
+
+def runs_on(model: Model, dims: tuple[int, ...]) -> bool:
+    try:
+        model.run(probe_tensor(dims))
+    except InputError:
+        return False
+    return True
+
+
+def _refuse_to_free_axes(source: Model, dynamic: Dynamic | None) -> None:
+    wanted = FREE_AXES.get(dynamic or "", (0,) if dynamic else ())
+    if any(isinstance(size, int) for axis, size in enumerate(source.input.shape) if axis in wanted):
+        raise InputError(
+            f"--dynamic cannot free the sizes that '{source.label}' has fixed: {source.input}",
+            hint="export from TorchScript, a factory or ultralytics:FILE.pt",
+        )

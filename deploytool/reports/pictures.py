@@ -1,0 +1,59 @@
+"""Detections drawn on their images."""
+
+import colorsys
+
+import cv2
+import numpy as np
+
+from deploytool.analysis.prediction import Predictions
+from deploytool.data.images import Pixels, read_bgr
+
+FONT, FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
+SMALLEST_SIDE = 500  # smaller images are enlarged, so that labels do not bury their objects
+GOLDEN_RATIO = 0.618  # steps of this keep neighbouring classes far apart in hue
+BAR = 30
+
+
+def picture(predictions: Predictions, before: Predictions | None, index: int) -> bytes:
+    """A PNG of one image. With `before`, two captioned panels side by side."""
+    pixels = read_bgr(predictions.images[index].file.path)
+    canvas = _drawn(pixels, predictions, index)
+    if before:
+        left = _captioned(_drawn(pixels, before, index), "before", len(before.images[index].detections))
+        right = _captioned(canvas, "after", len(predictions.images[index].detections))
+        canvas = np.hstack([left, np.full((len(left), 8, 3), 255, np.uint8), right])
+    return cv2.imencode(".png", canvas)[1].tobytes()
+
+
+def _drawn(pixels: Pixels, predictions: Predictions, index: int) -> Pixels:
+    zoom = -(-SMALLEST_SIDE // max(pixels.shape[:2]))
+    canvas = np.ascontiguousarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+    weight = max(1, round(max(canvas.shape[:2]) / 900))
+    found = predictions.images[index].detections[::-1]  # the best go on top
+    corners = (found.boxes_xyxy * zoom).round().astype(int).tolist()
+    for (left, top, right, bottom), kind in zip(corners, found.classes.tolist(), strict=True):
+        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(kind), weight)
+    for (left, top, right, _), score, kind in zip(
+        corners, found.scores.tolist(), found.classes.tolist(), strict=True
+    ):
+        text = f"{predictions.class_name(kind)} {score:.2f}"
+        (width, height), descent = cv2.getTextSize(text, FONT, FONT_SCALE * weight, weight)
+        if width > 3 * (right - left):
+            continue
+        left, top = max(0, min(left, canvas.shape[1] - width)), max(top, height + descent)
+        cv2.rectangle(canvas, (left, top - height - descent), (left + width, top), _colour(kind), cv2.FILLED)
+        cv2.putText(
+            canvas, text, (left, top - descent), FONT, FONT_SCALE * weight, (0, 0, 0), weight, cv2.LINE_AA
+        )
+    return canvas
+
+
+def _captioned(panel: Pixels, title: str, boxes: int) -> Pixels:
+    bar = np.full((BAR, panel.shape[1], 3), 255, np.uint8)
+    text = f"{title}: {boxes} {'box' if boxes == 1 else 'boxes'}"
+    cv2.putText(bar, text, (6, BAR - 9), FONT, 0.6, (0, 0, 0), 1, cv2.LINE_AA)
+    return np.vstack([bar, panel])
+
+
+def _colour(kind: int) -> tuple[float, ...]:
+    return tuple(255 * part for part in colorsys.hsv_to_rgb((0.3 + kind * GOLDEN_RATIO) % 1, 0.55, 1))

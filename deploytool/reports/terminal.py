@@ -1,0 +1,120 @@
+"""The terminal reports of `inspect`, `export` and `predict`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from deploytool.heads.recognise import Reading
+from deploytool.heads.settings import Settings
+from deploytool.reports.text import facts, plain, table
+from deploytool.spec.contract import Contract
+from deploytool.spec.frozen import flag
+from deploytool.spec.tensors import bracketed
+
+if TYPE_CHECKING:
+    from deploytool.analysis.inspection import Inspection
+    from deploytool.analysis.prediction import Predictions
+    from deploytool.release.export import Export
+
+Row = tuple[str, object]
+STATUS_STYLES = {"missing": "bold red", "present": "bold green", "not-needed": "bold green"}
+
+
+def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
+    rows: list[Row] = [
+        ("model", f"{found.model} (opset {found.opset}, {found.precision})"),
+        ("inputs", "\n".join(map(str, found.inputs))),
+        ("outputs", "\n".join(map(str, found.outputs))),
+    ]
+    if found.reading:
+        rows += [
+            *_head_rows(found.reading),
+            ("preprocess", f"{found.preprocess} ({found.preprocess_origin})"),
+        ]
+    if found.unrecognised:
+        rows.append(("head", found.unrecognised))
+    if found.names:
+        rows.append(("names", _names(found.names)))
+    nms = found.nms
+    rows += [
+        ("NMS", plain(nms.status, STATUS_STYLES[nms.status])),
+        *(("", f"- {line}") for line in nms.evidence),
+    ]
+    thresholds = {"score above": nms.conf, "IoU": nms.iou}
+    rows += [("", f"- {name} {value:g}") for name, value in thresholds.items() if value is not None]
+    if found.contract:
+        rows.append(("contract", _contract(found.contract)))
+    if found.reading:
+        rows.append(("next", "deploytool export MODEL -o OUT.onnx"))
+    yield facts(rows)
+
+
+def export_report(done: "Export") -> Iterator[RenderableType]:
+    shapes = ", ".join(map(bracketed, done.checked_shapes))
+    rows: list[Row] = [
+        ("wrote", f"{done.path} (target {done.contract.target}, opset {done.opset})"),
+        ("input", done.input),
+        ("outputs", "\n".join(map(str, done.outputs))),
+        *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
+        *_head_rows(done.reading),
+        (
+            "checked",
+            f"against {done.source} at {shapes}, and against the reference on {done.checked_boxes} boxes",
+        ),
+    ]
+    yield facts(rows)
+    yield ""
+    size = done.contract.input_size
+    sized = [("--input-shape", f"{size[0]},{size[1]}", done.size_origin)] if size else []
+    yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *sized])
+
+
+def prediction_report(found: "Predictions", per_image: bool) -> Iterator[RenderableType]:
+    if per_image:
+        rows = []
+        for image in found.images:
+            counts = Counter(map(found.class_name, image.detections.classes.tolist()))
+            summary = ", ".join(f"{name} x{count}" for name, count in counts.most_common())
+            rows.append((image.file.name, len(image.detections), summary))
+        yield table(["image", "boxes", "classes"], rows)
+    yield plain(f"{sum(len(image.detections) for image in found.images)} boxes in {len(found.images)} images")
+
+
+def _head_rows(reading: Reading) -> list[Row]:
+    head = reading.head
+    return [
+        ("head", f"{head.name} {head.pattern}, {head.classes} {'class' if head.classes == 1 else 'classes'}"),
+        *(("", f"- {line}") for line in reading.evidence),
+        *(("warning", plain(f"as {head.name}, {line}", "yellow")) for line in reading.objections),
+    ]
+
+
+def _setting_rows(settings: Settings) -> Iterator[tuple[str, object, str]]:
+    suppression = settings.suppression
+    values = {**suppression.model_dump(exclude=suppression.idle_fields()), "preprocess": settings.preprocess}
+    if settings.names:
+        values["names"] = _names(settings.names)
+    for name, value in values.items():
+        yield (
+            flag(name),
+            {True: "yes", False: "no"}[value] if isinstance(value, bool) else value,
+            settings.origins[name],
+        )
+
+
+def _contract(contract: Contract) -> str:
+    suppression = contract.suppression
+    values = suppression.model_dump(exclude=suppression.idle_fields())
+    flags = " ".join(
+        flag(name) + ("" if value is True else f" {value}")
+        for name, value in values.items()
+        if value is not False
+    )
+    head = f"{contract.head.name}, {contract.head.classes} classes, for {contract.target}"
+    return f"{head}\n{flags}\n{contract.preprocess}"
+
+
+def _names(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
