@@ -59,7 +59,7 @@ def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
 
 
 def _probed(found: Inspection, graph: OnnxModel, request: Request) -> Inspection:
-    family = family_named(request.head) if request.head else None
+    family = family_named(request.head)
     surveyed = survey(graph, choose_shape(graph, request.input_shape), family)
     # Exporters leave sizes unnamed or stale, so the probe's are shown, except for the batch.
     outputs = tuple(

@@ -1,6 +1,6 @@
 """`predict`: detections in the pixels of the original images."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
-from deploytool.boxes.suppress import postprocess
+from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.batches import Progress, stream
 from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, default_image_ids, read_labels
@@ -20,11 +20,13 @@ from deploytool.heads.detector import Detector, RawHead
 from deploytool.heads.families import family_named
 from deploytool.heads.probe import choose_shape
 from deploytool.heads.settings import Settings, settle
-from deploytool.heads.survey import survey
+from deploytool.heads.survey import Survey, survey
+from deploytool.runtimes.model import Model
 from deploytool.runtimes.sources import open_models
 from deploytool.spec.contract import read_contract
 from deploytool.spec.frozen import flag
-from deploytool.spec.options import Options, parse_options
+from deploytool.spec.head import Head
+from deploytool.spec.options import Options, Request, parse_options
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +36,13 @@ class ImagePrediction:
     width: int
     height: int
     detections: Detections  # clipped to the image
+    before: Detections | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
     model: str
     settings: Settings
-    input_size: tuple[int, int]
     suppressed_on_host: bool  # the model is raw, and the NumPy reference did its post-processing
     warnings: tuple[str, ...]
     category_ids: tuple[CocoId, ...] | None
@@ -48,21 +50,8 @@ class Predictions:
     inputs: tuple[Path, ...]  # every file that was read
 
     def class_name(self, index: int) -> str:
-        names = self.settings.names
-        return names[index] if names else str(index)
-
-    def without_nms(self) -> Options:
-        """The options that make a raw model show the candidates behind these predictions."""
-        spec = self.settings.suppression
-        return Options(
-            nms="none",
-            conf=spec.conf,
-            multi_label=spec.multi_label,
-            max_det=spec.max_candidates,
-            max_candidates=spec.max_candidates,
-            names=self.settings.names,
-            input_shape=self.input_size,
-        )
+        names = self.settings.names or ()
+        return names[index] if index < len(names) else str(index)
 
 
 def predict(
@@ -70,55 +59,77 @@ def predict(
     images: PathLike,
     *,
     labels: PathLike | None = None,
+    before: PathLike | None = None,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Predictions:
-    """A raw model is post-processed by the reference. `labels` is a COCO file to take ids from."""
+    """A raw model is post-processed by the reference.
+
+    `labels` is a COCO file to take ids from. `before` is a raw model whose candidates are wanted as well.
+    """
     request = parse_options(options)
     files = find_images(images)
     coco = read_labels(Path(labels)) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
-    (source,) = open_models([model], request.weights)
-    surveyed = survey(
-        source,
-        choose_shape(source, request.input_shape),
-        family_named(request.head) if request.head else None,
-    )
-    detector, reading = Detector(surveyed), surveyed.reading
-
-    contract = None if reading else read_contract(source.metadata, source.label)
-    in_graph = {"conf": surveyed.nms.conf, "iou": surveyed.nms.iou}
-    if not reading:
-        built_in = {
-            **(contract.suppression.model_dump() if contract else {}),
-            **{k: v for k, v in in_graph.items() if v is not None},
-        }
-        _refuse_baked_settings(source.label, request.suppression, built_in)
-    head = reading.head if reading else contract.head if contract else None
-    settings = settle(request, source, head, contract, [("graph", in_graph)])
+    models = open_models([model, *([before] if before else [])], request.weights)
+    detector = _detector(models[0], request, request.input_shape)
+    raw = _raw_detector(models[1], request, detector.size) if before else None
+    head, settings = _settle(detector.survey, request)
     categories = coco.category_ids(settings.names, head.classes if head else None) if coco else None
 
     found: list[ImagePrediction] = []
     for batch in stream(files, detector.size, settings.preprocess, detector.batch_size, progress):
-        for file, placement, result in zip(
-            batch.files, batch.placements, detector.run(batch.tensor), strict=True
+        results = detector.run(batch.tensor)
+        raw_results = raw.run(batch.tensor) if raw else [None] * len(results)
+        for file, placement, result, earlier in zip(
+            batch.files, batch.placements, results, raw_results, strict=True
         ):
             if isinstance(result, RawHead):
                 boxes = postprocess(result.anchors, settings.suppression)
             else:
-                boxes = _narrowed(_sound(result, source.label, file, settings), request.suppression)
-            boxes = replace(boxes, boxes_xyxy=placement.to_picture(boxes.boxes_xyxy))
-            found.append(ImagePrediction(file, image_ids[len(found)], *placement.picture, boxes))
+                _require_sound(result, f"'{models[0].label}' on '{file.name}'", settings.names or categories)
+                boxes = _narrowed(result.detections, request.suppression)
+            image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
+            if isinstance(earlier, RawHead):
+                image = replace(
+                    image, before=placement.restore(candidates(earlier.anchors, settings.suppression))
+                )
+            found.append(image)
+    reading = detector.survey.reading
+    read = [*(path for each in models for path in each.files), *(file.path for file in files)]
     return Predictions(
-        model=source.label,
+        model=models[0].label,
         settings=settings,
-        input_size=detector.size,
         suppressed_on_host=reading is not None,
         warnings=reading.objections if reading else (),
         category_ids=None if categories is None else tuple(categories),
         images=tuple(found),
-        inputs=(*source.files, *(file.path for file in files), *([Path(labels)] if labels else [])),
+        inputs=(*read, *([Path(labels)] if labels else [])),
     )
+
+
+def _detector(model: Model, request: Request, shape: Sequence[int] | None) -> Detector:
+    return Detector(survey(model, choose_shape(model, shape), family_named(request.head)))
+
+
+def _raw_detector(model: Model, request: Request, size: tuple[int, int]) -> Detector:
+    detector = _detector(model, request, (1, 3, *size))
+    if detector.survey.reading is None:
+        raise InputError(
+            f"--before needs a raw head, and '{model.label}' has none", hint="the model without NMS"
+        )
+    return detector
+
+
+def _settle(surveyed: Survey, request: Request) -> tuple[Head | None, Settings]:
+    model = surveyed.model
+    if surveyed.reading:
+        return surveyed.reading.head, settle(request, model, surveyed.reading.head)
+    contract, in_graph = read_contract(model.metadata, model.label), surveyed.nms.thresholds()
+    head = contract.head if contract else None
+    built_in = {**(contract.suppression.model_dump() if contract else {}), **in_graph}
+    _refuse_baked_settings(model.label, request.suppression, built_in)
+    return head, settle(request, model, head, contract, [("graph", in_graph)])
 
 
 def _refuse_baked_settings(label: str, given: Mapping[str, Any], built_in: Mapping[str, Any]) -> None:
@@ -133,15 +144,12 @@ def _refuse_baked_settings(label: str, given: Mapping[str, Any], built_in: Mappi
             )
 
 
-def _sound(result: FinalBoxes, label: str, file: ImageFile, settings: Settings) -> Detections:
+def _require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:
     defects = result.detections.defects()
-    if settings.names and (result.detections.classes >= len(settings.names)).any():
-        defects.append(f"a class beyond its {len(settings.names)} names")
+    if classes and (result.detections.classes >= len(classes)).any():
+        defects.append(f"a class beyond the {len(classes)} that are named")
     if defects:
-        raise InputError(
-            f"'{label}' returns {defects[0]} on '{file.name}'", hint="deploytool verify, to find the cause"
-        )
-    return result.detections
+        raise InputError(f"{what} returns {defects[0]}", hint="deploytool verify, to find the cause")
 
 
 def _narrowed(detections: Detections, given: Mapping[str, Any]) -> Detections:

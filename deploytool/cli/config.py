@@ -1,4 +1,4 @@
-"""`--config FILE.toml`: one file of options that every command can share."""
+"""`--config FILE.toml`: options for every command, and a table such as `[export]` for one."""
 
 import difflib
 import sys
@@ -15,20 +15,33 @@ def load_config(context: click.Context, _option: click.Parameter, path: Path | N
         return
     group = context.find_root().command
     assert isinstance(group, click.Group)
-    known = {key for command in group.commands.values() for key in _options(command)}
+    document = _read(path)
+    tables = {name: document.pop(name) for name in group.commands if isinstance(document.get(name), dict)}
+    everywhere = {key for command in group.commands.values() for key in _options(command)}
+    values = _checked(document, everywhere, path)
+    for name, table in tables.items():
+        checked = _checked(table, set(_options(group.commands[name])), path)
+        if name == context.command.name:
+            values |= checked
     own = _options(context.command)
-    defaults: dict[str, Any] = {}
-    for written, value in _read(path).items():
+    context.default_map = {
+        str(own[key].name): _as_typed(own[key], value, path.parent)
+        for key, value in values.items()
+        if key in own
+    }
+
+
+def _checked(table: dict[str, Any], known: set[str], path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, value in table.items():
         key = written.replace("_", "-")
         if key not in known:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)
             raise InputError(f"'{path}' has an unknown key, '{written}'", hint=nearest[0])
-        if key in own:
-            name = str(own[key].name)
-            if name in defaults:
-                raise InputError(f"'{path}' sets '{key}' twice", hint="remove one")
-            defaults[name] = _as_typed(own[key], value, path.parent)
-    context.default_map = defaults
+        if key in values:
+            raise InputError(f"'{path}' sets '{key}' twice", hint="remove one")
+        values[key] = value
+    return values
 
 
 def _options(command: click.Command) -> dict[str, click.Parameter]:

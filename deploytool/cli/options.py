@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from deploytool.cli.config import load_config
 
@@ -30,6 +31,19 @@ def _shape(_context: click.Context, _option: click.Parameter, text: str | None) 
         raise click.BadParameter(f"'{text}' is not a shape such as 1,3,640,640") from None
 
 
+def _weights(context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    """A config file also serves the commands that are given the export, which needs no weights."""
+    if path is None or context.get_parameter_source("weights") is not ParameterSource.DEFAULT_MAP:
+        return path
+    from deploytool.runtimes.sources import factory_in
+
+    given = context.params
+    models = [given.get(name) for name in ("model", "reference", "before")] + list(
+        given.get("candidates", ())
+    )
+    return path if any(factory_in(str(model)) for model in models) else None
+
+
 model_options = _all_of(
     click.option(
         "--head",
@@ -42,7 +56,9 @@ model_options = _all_of(
         callback=_shape,
         help="For the sizes that the model leaves open. H,W will do.",
     ),
-    click.option("--weights", type=PATH, help="A state dict or safetensors file for a factory."),
+    click.option(
+        "--weights", type=PATH, callback=_weights, help="A state dict or safetensors file for a factory."
+    ),
     click.option("--names", metavar="A,B|FILE", help="Class names, or a .txt, .yaml or .json file of them."),
     click.option(
         "--preprocess", metavar="PRESET", help="yolo, yolox, stretch or imagenet.  [default: by head]"

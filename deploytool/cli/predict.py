@@ -40,16 +40,13 @@ def predict(
 
     form = _format(form, output, before)
     with progress_bar("predicting") as progress:
-        found = deploytool.predict(model, images, progress=progress, **options)
-        unsuppressed = (
-            deploytool.predict(before, images, progress=progress, **found.without_nms()) if before else None
-        )
+        found = deploytool.predict(model, images, before=before, progress=progress, **options)
     if found.suppressed_on_host and found.settings.suppression.nms != "none":
         click.echo(printable(f"note: '{model}' has no NMS, so the NumPy reference applied it"), err=True)
     for warning in found.warnings:
         click.echo(f"warning: {warning}", err=True)
     if output:
-        deploytool.save_predictions(found, output, form, unsuppressed)
+        deploytool.save_predictions(found, output, form)
     if as_json:
         click.echo(documents.to_json(detections.to_document(found)))
     elif form and not output:

@@ -1,10 +1,11 @@
 """Pictures into input tensors, and boxes back into picture pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
+from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.data.images import Pixels
 from deploytool.spec.preprocess import Preprocess
@@ -18,10 +19,11 @@ class Placement:
     resized: tuple[int, int]
     offset: tuple[int, int]
 
-    def to_picture(self, boxes_xyxy: Floats) -> Floats:
+    def restore(self, detections: Detections) -> Detections:
         """Undoes the resize and clips to the picture."""
         picture, resized, offset = (np.tile(pair, 2) for pair in (self.picture, self.resized, self.offset))
-        return np.asarray(np.clip((boxes_xyxy - offset) * picture / resized, 0, picture), np.float32)
+        boxes = np.clip((detections.boxes_xyxy - offset) * picture / resized, 0, picture)
+        return replace(detections, boxes_xyxy=boxes.astype(np.float32))
 
 
 def place(picture: tuple[int, int], canvas: tuple[int, int], preprocess: Preprocess) -> Placement:

@@ -15,7 +15,9 @@ FAMILIES = {family.name: family for family in (*DECODINGS, YOLOX_DECODED)}
 PRESET_NAMES = {YOLOX_DECODED.name: "yolox"}
 
 
-def family_named(name: str) -> Family:
+def family_named(name: str | None) -> Family | None:
+    if name is None:
+        return None
     if name not in FAMILIES:
         raise InputError(f"this version has no head called '{name}'", hint=f"--head {', '.join(FAMILIES)}")
     return FAMILIES[name]

@@ -25,6 +25,9 @@ class NmsState:
     iou: float | None = None
     nodes: tuple[NmsNode, ...] = ()
 
+    def thresholds(self) -> dict[str, float]:
+        return {name: value for name, value in (("conf", self.conf), ("iou", self.iou)) if value is not None}
+
 
 @dataclass(frozen=True, eq=False)
 class Survey:

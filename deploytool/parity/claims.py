@@ -62,15 +62,11 @@ def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
 
 
 def _found_in_graph(candidate: Survey) -> dict[str, float]:
-    images = None if candidate.reading else read_final(candidate.probed)
-    values = {
-        "conf": candidate.nms.conf,
-        "iou": candidate.nms.iou,
-        "max_det": images[0].capacity if images else None,
-    }
-    if candidate.model.flow is None:
-        return {}
-    return {name: value for name, value in values.items() if value is not None}
+    found = candidate.nms.thresholds()
+    images = read_final(candidate.probed) if candidate.model.flow and not candidate.reading else None
+    if images and images[0].capacity:
+        found["max_det"] = images[0].capacity
+    return found
 
 
 def _require_thresholds(label: str, settings: Settings) -> None:

@@ -82,7 +82,7 @@ class Trial:
         if counts.differing_images:
             yield Finding(
                 "boxes-differ",
-                f"{counts.missing} missing and {counts.extra} extra boxes, on {counts.differing_images} images",
+                f"{counts.missing} missing and {counts.extra} extra, on {counts.differing_images} images",
                 "compare the observed thresholds, and check that both models have the same weights",
             )
         budget = max(FEWEST_EXCUSES, math.floor(self.tally.tolerances.excused_share * counts.reference))

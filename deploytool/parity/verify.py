@@ -107,7 +107,7 @@ def _survey_all(models: Sequence[Model], request: Request) -> list[Survey]:
         3,
         *(stated[0][0] if stated else choose_shape(models[1], None).dims[2:]),
     )
-    named = family_named(request.head) if request.head else None
+    named = family_named(request.head)
     surveys = [survey(model, choose_shape(model, wanted), named) for model in models]
     # A head that is not recognised may still be the one that a candidate was exported as.
     contracts = filter(None, (read_contract(model.metadata, model.label) for model in models[1:]))

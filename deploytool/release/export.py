@@ -66,7 +66,7 @@ def export(
 
     shape = choose_shape(source, request.input_shape)
     converted = as_onnx(source, shape.dims, dynamic, opset)
-    surveyed = survey(converted, shape, family_named(request.head) if request.head else None)
+    surveyed = survey(converted, shape, family_named(request.head))
     reading = _reading(surveyed)
     settings = settle(request, converted, reading.head)
     contract = Contract(

@@ -16,15 +16,10 @@ from deploytool.spec.options import require_choice
 Format = Literal["coco", "yolo", "images"]
 
 
-def save_predictions(
-    predictions: Predictions, output: PathLike, format: Format = "coco", before: Predictions | None = None
-) -> None:
-    """`coco` writes one file. `yolo` and `images` write a file per image into a folder.
-
-    `before` is another prediction on the same images, drawn to the left of each picture.
-    """
+def save_predictions(predictions: Predictions, output: PathLike, format: Format = "coco") -> None:
+    """`coco` writes one file. `yolo` and `images` write a file per image into a folder."""
     require_choice("format", format, get_args(Format))
-    root, inputs = Path(output), (*predictions.inputs, *(before.inputs if before else ()))
+    root, inputs = Path(output), predictions.inputs
     if format == "coco":
         refuse_to_overwrite([root], inputs)
         write_atomically(root, to_coco(predictions).encode())
@@ -35,13 +30,10 @@ def save_predictions(
     ]
     refuse_to_overwrite(paths, inputs)
     _refuse_collisions(paths, predictions)
-    for index, path in enumerate(paths):
-        content = (
-            _yolo(predictions.images[index]).encode()
-            if format == "yolo"
-            else picture(predictions, before, index)
+    for path, image in zip(paths, predictions.images, strict=True):
+        write_atomically(
+            path, _yolo(image).encode() if format == "yolo" else picture(image, predictions.class_name)
         )
-        write_atomically(path, content)
 
 
 def to_coco(predictions: Predictions) -> str:

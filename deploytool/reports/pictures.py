@@ -1,11 +1,13 @@
 """Detections drawn on their images."""
 
 import colorsys
+from collections.abc import Callable
 
 import cv2
 import numpy as np
 
-from deploytool.analysis.prediction import Predictions
+from deploytool.analysis.prediction import ImagePrediction
+from deploytool.boxes.detections import Detections
 from deploytool.data.images import Pixels, read_bgr
 
 FONT, FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
@@ -14,29 +16,29 @@ GOLDEN_RATIO = 0.618  # steps of this keep neighbouring classes far apart in hue
 BAR = 30
 
 
-def picture(predictions: Predictions, before: Predictions | None, index: int) -> bytes:
-    """A PNG of one image. With `before`, two captioned panels side by side."""
-    pixels = read_bgr(predictions.images[index].file.path)
-    canvas = _drawn(pixels, predictions, index)
-    if before:
-        left = _captioned(_drawn(pixels, before, index), "before", len(before.images[index].detections))
-        right = _captioned(canvas, "after", len(predictions.images[index].detections))
+def picture(image: ImagePrediction, class_name: Callable[[int], str]) -> bytes:
+    """A PNG. With the boxes from before suppression, two captioned panels side by side."""
+    pixels = read_bgr(image.file.path)
+    canvas = _drawn(pixels, image.detections, class_name)
+    if image.before is not None:
+        left = _captioned(_drawn(pixels, image.before, class_name), "before NMS", len(image.before))
+        right = _captioned(canvas, "after NMS", len(image.detections))
         canvas = np.hstack([left, np.full((len(left), 8, 3), 255, np.uint8), right])
     return cv2.imencode(".png", canvas)[1].tobytes()
 
 
-def _drawn(pixels: Pixels, predictions: Predictions, index: int) -> Pixels:
+def _drawn(pixels: Pixels, detections: Detections, class_name: Callable[[int], str]) -> Pixels:
     zoom = -(-SMALLEST_SIDE // max(pixels.shape[:2]))
     canvas = np.ascontiguousarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     weight = max(1, round(max(canvas.shape[:2]) / 900))
-    found = predictions.images[index].detections[::-1]  # the best go on top
+    found = detections[::-1]  # the best go on top
     corners = (found.boxes_xyxy * zoom).round().astype(int).tolist()
     for (left, top, right, bottom), kind in zip(corners, found.classes.tolist(), strict=True):
         cv2.rectangle(canvas, (left, top), (right, bottom), _colour(kind), weight)
     for (left, top, right, _), score, kind in zip(
         corners, found.scores.tolist(), found.classes.tolist(), strict=True
     ):
-        text = f"{predictions.class_name(kind)} {score:.2f}"
+        text = f"{class_name(kind)} {score:.2f}"
         (width, height), descent = cv2.getTextSize(text, FONT, FONT_SCALE * weight, weight)
         if width > 3 * (right - left):
             continue

@@ -42,8 +42,7 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         ("NMS", plain(nms.status, STATUS_STYLES[nms.status])),
         *(("", f"- {line}") for line in nms.evidence),
     ]
-    thresholds = {"score above": nms.conf, "IoU": nms.iou}
-    rows += [("", f"- {name} {value:g}") for name, value in thresholds.items() if value is not None]
+    rows += [("", f"- {flag(name)} {value:g}") for name, value in nms.thresholds().items()]
     if found.contract:
         rows.append(("contract", _contract(found.contract)))
     if found.reading:

@@ -71,6 +71,7 @@ def _trace(
             dynamo=False,
             opset_version=opset,
             input_names=["images"],
+            output_names=["output0"],
             dynamic_axes={"images": dict(axes)} if axes else None,
         )
     return onnx.load_model_from_string(buffer.getvalue())

@@ -18,7 +18,7 @@ CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".bin", ".safetensors")
 
 
 def open_models(sources: Sequence[PathLike], weights: Path | None) -> list[Model]:
-    if weights and not any(_factory(str(source)) for source in sources):
+    if weights and not any(factory_in(str(source)) for source in sources):
         raise InputError(
             "--weights goes with a factory, and no model here is one", hint="leave --weights out"
         )
@@ -32,7 +32,7 @@ def require(
         raise CannotRunError(f"'{needed_for}' needs {module}, which is not installed", hint=install)
 
 
-def _factory(source: str) -> re.Match[str] | None:
+def factory_in(source: str) -> re.Match[str] | None:
     return None if source.startswith(("ultralytics:", *GPU_PREFIXES)) else FACTORY.fullmatch(source)
 
 
@@ -46,7 +46,7 @@ def _open(source: str, weights: Path | None) -> Model:
         from deploytool.runtimes.ultralytics import UltralyticsModel
 
         return UltralyticsModel(source, path)
-    if factory := _factory(source):
+    if factory := factory_in(source):
         require("torch", source)
         from deploytool.runtimes.factory import from_factory
 

@@ -1,0 +1,25 @@
+# Sourced by the other scripts. Moves to the top of the checkout and installs environments on first use.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+install_into() {
+  local folder=$1 wanted
+  shift
+  wanted="$PWD $* $(cat pyproject.toml scripts/*.txt | cksum)"
+  if [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]; then
+    echo "Installing into $folder; the first time takes a few minutes." >&2
+    "${PYTHON:-python3}" -m venv "$folder"
+    "$folder/bin/python" -m pip install --quiet "$@" >&2
+    echo "$wanted" >"$folder/installed"
+  fi
+}
+
+use_project() {
+  install_into .venv --constraint scripts/constraints.txt --editable ".[torch,dev]"
+  PATH="$PWD/.venv/bin:$PATH"
+}
+
+install_peers() {
+  install_into .venv-peers --requirement scripts/peers.txt --editable ".[torch]"
+  export YOLO_OFFLINE=1 YOLO_AUTOINSTALL=false YOLO_VERBOSE=false
+}
