@@ -1,5 +1,6 @@
 """Class names, as users have them."""
 
+import json
 from pathlib import Path
 
 import yaml
@@ -29,9 +30,10 @@ def read_names(given: tuple[str, ...] | str | Path) -> tuple[str, ...]:
 def _from_document(path: Path) -> tuple[str, ...]:
     hint = "a list of names, alone or under the key `names`"
     try:
+        text = read_text(path)
         # The base loader keeps a class called "no" or "007" as text.
-        document = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
+        document = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"cannot parse '{path}'", gist(error), hint=hint) from error
     names = names_in_order(document.get("names", document) if isinstance(document, dict) else document)
     if names is None:

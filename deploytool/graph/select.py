@@ -64,9 +64,13 @@ def _score_bound(raw: Value, head: Head) -> Value:
     if head.objectness:
         return raw.pick(BOX_CHANNELS, axis=head.channel_axis)
     # A sum bounds the maximum, and as a MatMul it is five times as fast as ReduceMax.
-    is_class = raw.builder.constant(np.arange(head.channels) >= BOX_CHANNELS, np.float32)
-    total = is_class.apply("MatMul", raw) if head.channel_axis == 1 else raw.apply("MatMul", is_class)
-    return total.apply("Abs")  # a score of -inf must not hide the anchor's other classes
+    # The weights are a matrix: with a vector, ONNX Runtime 1.32 fuses a preceding Transpose wrongly.
+    is_class = np.arange(head.channels) >= BOX_CHANNELS
+    if head.channel_axis == 1:
+        total = raw.builder.constant(is_class[None], np.float32).apply("MatMul", raw)
+    else:
+        total = raw.apply("MatMul", raw.builder.constant(is_class[:, None], np.float32))
+    return total.reshape([0, -1]).apply("Abs")  # a score of -inf must not hide the anchor's other classes
 
 
 def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:

@@ -20,6 +20,8 @@ TARGETS = {"onnxruntime": onnxruntime.lower}
 @dataclass(frozen=True)
 class Spliced:
     model: onnx.ModelProto
+    head: Head
+    spec: Suppression
     head_tensor: str  # the float32 tensor that the new nodes start from
 
 
@@ -47,12 +49,12 @@ def splice(
 
     model = gs.export_onnx(graph.cleanup(recurse_subgraphs=False, recurse_functions=False))
     _carry_over(source, model)
-    return Spliced(model, raw.tensor.name)
+    return Spliced(model, head, spec, raw.tensor.name)
 
 
 def postprocessing_alone(
     head: Head, spec: Suppression, target: Target, opset: int, probabilities: bool = True
-) -> onnx.ModelProto:
+) -> Spliced:
     """A model that takes the raw head as its input, `head`."""
     shape: list[int | str] = ["batch", "anchors"]
     shape.insert(head.channel_axis, head.channels)
@@ -61,7 +63,7 @@ def postprocessing_alone(
         onnx.helper.make_graph([], "postprocessing", [raw], [raw]),
         opset_imports=[onnx.helper.make_opsetid("", opset)],
     )
-    return splice(empty, "head", head, spec, target, probabilities).model
+    return splice(empty, "head", head, spec, target, probabilities)
 
 
 def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:

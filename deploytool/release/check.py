@@ -1,6 +1,6 @@
 """What `export` proves before it writes anything."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
@@ -12,74 +12,77 @@ from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import Outputs, read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.errors import CheckFailedError, InputError
-from deploytool.graph.opset import opset_of
-from deploytool.graph.splice import Spliced, postprocessing_alone
+from deploytool.graph.splice import Spliced
 from deploytool.heads.probe import probe_tensor
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.spec.contract import Contract
 from deploytool.spec.head import BOX_CHANNELS, Head
-from deploytool.spec.tensors import bracketed
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import Precision, bracketed
 from deploytool.spec.tolerances import TOLERANCES
 
 CROWD = 400
-REPORT_IT = "report this as a bug in deploytool; nothing was written"
+WOKEN_ANCHORS = 50
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
 
 def check_whole_model(
-    source: Model, spliced: Spliced, contract: Contract, shapes: Sequence[tuple[int, ...]]
-) -> None:
-    """At each shape, the head equals the source's, and the boxes are the reference's for that head."""
-    graph = spliced.model.graph
-    graph.output.append(onnx.helper.make_tensor_value_info(spliced.head_tensor, onnx.TensorProto.FLOAT, None))
-    try:
-        result = OnnxModel(f"the export of {source.label}", spliced.model)
-        for index, dims in enumerate(shapes):
-            _check_shape(
-                source,
-                result,
-                spliced.head_tensor,
-                contract,
-                dims,
-                SHAPE_HINT if index else "another --opset",
-            )
-    finally:
-        graph.output.pop()
+    source: Model,
+    spliced: Spliced,
+    splice_again: Callable[[Suppression], Spliced],
+    shapes: Sequence[tuple[int, ...]],
+) -> int:
+    """At each shape, the head is the source's and the boxes are the reference's. Returns their number."""
+    result, boxes = _with_head_exposed(spliced, source.label), 0
+    for dims in shapes:
+        tensor = probe_tensor(dims)
+        outputs = _run_like_source(
+            source, result, spliced, tensor, "another --opset" if dims == shapes[0] else SHAPE_HINT
+        )
+        boxes += _require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced)
+    if boxes:
+        return boxes
+    # A trained model finds nothing in a probe, and a runtime may fuse its last nodes with our first.
+    best = np.nan_to_num(decode_batch(outputs[spliced.head_tensor], spliced.head)[0].scores).max(1)
+    conf = max(0.0, float(np.sort(best)[-WOKEN_ANCHORS:][0]) * 0.99)
+    woken = splice_again(spliced.spec.model_copy(update={"conf": min(conf, spliced.spec.conf)}))
+    outputs = _with_head_exposed(woken, source.label).run(tensor)
+    return _require_reference_boxes(outputs, outputs[woken.head_tensor], woken)
 
 
-def check_postprocessing(spliced: Spliced, contract: Contract, probabilities: bool) -> int:
-    """A trained model finds nothing in a probe, so the new nodes also get a crowd. Returns its boxes."""
-    alone = postprocessing_alone(
-        contract.head, contract.suppression, contract.target, opset_of(spliced.model), probabilities
+def check_postprocessing(alone: Spliced) -> int:
+    """The new nodes on a crowd of boxes around the real thresholds. Returns the number that they keep."""
+    raw = _crowded_head(alone.head, alone.spec.conf)
+    return _require_reference_boxes(OnnxModel("the post-processing", alone.model).run(raw), raw, alone)
+
+
+def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
+    model = onnx.ModelProto()
+    model.CopyFrom(spliced.model)
+    model.graph.output.append(
+        onnx.helper.make_tensor_value_info(spliced.head_tensor, onnx.TensorProto.FLOAT, None)
     )
-    raw = _crowded_head(contract.head, contract.suppression.conf)
-    outputs = OnnxModel("the post-processing", alone).run(raw)
-    return _require_reference_boxes(outputs, decode_batch(raw, contract.head), contract)
+    return OnnxModel(f"the export of {label}", model)
 
 
-def _check_shape(
-    source: Model, result: Model, head: str, contract: Contract, dims: tuple[int, ...], hint: str
-) -> None:
-    tensor = probe_tensor(dims)
+def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Floats, hint: str) -> Outputs:
     expected = source.run(tensor)
-    problem = f"on an input of {bracketed(dims)}, the ONNX model does not compute what '{source.label}' does"
+    problem = f"on an input of {bracketed(tensor.shape)}, the ONNX model differs from '{source.label}'"
     try:
         outputs = result.run(tensor)
     except InputError as error:
-        raise CheckFailedError(problem, *str(error).splitlines()[1:2], hint=hint) from error
-    anchors = decode_batch(outputs[head], contract.head)
-    same_shape = [
-        decode_batch(raw, contract.head) for raw in expected.values() if raw.shape == outputs[head].shape
-    ]
-    if not any(all(map(_same_head, each, anchors, [source] * len(anchors))) for each in same_shape):
-        raise CheckFailedError(problem, hint=hint)
-    _require_reference_boxes(outputs, anchors, contract)
+        raise CheckFailedError(problem, *map(str.strip, str(error).splitlines()[1:2]), hint=hint) from error
+    actual = outputs[spliced.head_tensor]
+    for raw in (each for each in expected.values() if each.shape == actual.shape):
+        images = zip(decode_batch(raw, spliced.head), decode_batch(actual, spliced.head), strict=True)
+        if all(_same_head(*pair, source.precision) for pair in images):
+            return outputs
+    raise CheckFailedError(problem, hint=hint)
 
 
-def _same_head(expected: Anchors, actual: Anchors, source: Model) -> bool:
+def _same_head(expected: Anchors, actual: Anchors, precision: Precision) -> bool:
     # This looks for a broken conversion in every anchor. `verify` holds detections to tighter limits.
-    tolerances = TOLERANCES["fp16" if source.precision == "fp32" else "int8"]
+    tolerances = TOLERANCES["fp16" if precision == "fp32" else "int8"]
     finite = np.isfinite(expected.boxes_xyxy).all(1)
     return bool(
         np.allclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True)
@@ -87,14 +90,17 @@ def _same_head(expected: Anchors, actual: Anchors, source: Model) -> bool:
     )
 
 
-def _require_reference_boxes(outputs: Outputs, images: Sequence[Anchors], contract: Contract) -> int:
+def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) -> int:
     results = read_final(outputs) or []
-    expected = [postprocess(anchors, contract.suppression) for anchors in images]
+    expected = [postprocess(anchors, spliced.spec) for anchors in decode_batch(raw, spliced.head)]
     if len(results) != len(expected) or not all(
         result.detections.same_as(boxes) and not result.layout_defects
         for result, boxes in zip(results, expected, strict=True)
     ):
-        raise CheckFailedError("the spliced nodes do not give the reference's boxes", hint=REPORT_IT)
+        raise CheckFailedError(
+            "the spliced nodes do not give the reference's boxes, so nothing was written",
+            hint="report this as a bug in deploytool, with your version of onnxruntime",
+        )
     return sum(map(len, expected))
 
 

@@ -1,6 +1,7 @@
 """`export`: convert, splice, check, write."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -11,7 +12,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of
-from deploytool.graph.splice import embed_contract, splice
+from deploytool.graph.splice import embed_contract, postprocessing_alone, splice
 from deploytool.heads.evidence import are_probabilities
 from deploytool.heads.families import family_named
 from deploytool.heads.probe import choose_shape
@@ -81,9 +82,10 @@ def export(
     probabilities = are_probabilities(
         channels_first(surveyed.probed[reading.output], reading.head)[:, BOX_CHANNELS:]
     )
-    spliced = splice(
-        converted.proto, reading.output, reading.head, settings.suppression, target, probabilities
+    splice_with = partial(
+        splice, converted.proto, reading.output, reading.head, target=target, probabilities=probabilities
     )
+    spliced = splice_with(settings.suppression)
     embed_contract(spliced.model, contract)
 
     original = converted if source.flow else source
@@ -92,8 +94,8 @@ def export(
         shape.dims,
         *(dims for dims in other_shapes(converted, shape) if dynamic or runs_on(original, dims)),
     ]
-    check_whole_model(original, spliced, contract, shapes)
-    boxes = check_postprocessing(spliced, contract, probabilities)
+    alone = postprocessing_alone(reading.head, spliced.spec, target, opset_of(spliced.model), probabilities)
+    boxes = check_whole_model(original, spliced, splice_with, shapes) + check_postprocessing(alone)
     write_atomically(path, spliced.model.SerializeToString(deterministic=True))
     return Export(
         source=source.label,

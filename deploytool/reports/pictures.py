@@ -8,11 +8,13 @@ import numpy as np
 
 from deploytool.analysis.prediction import ImagePrediction
 from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import iou
 from deploytool.data.images import Pixels, read_bgr
 
 FONT, FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
 SMALLEST_SIDE = 500  # smaller images are enlarged, so that labels do not bury their objects
 GOLDEN_RATIO = 0.618  # steps of this keep neighbouring classes far apart in hue
+STACKED_IOU = 0.8
 BAR = 30
 
 
@@ -31,23 +33,36 @@ def _drawn(pixels: Pixels, detections: Detections, class_name: Callable[[int], s
     zoom = -(-SMALLEST_SIDE // max(pixels.shape[:2]))
     canvas = np.ascontiguousarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     weight = max(1, round(max(canvas.shape[:2]) / 900))
-    found = detections[::-1]  # the best go on top
-    corners = (found.boxes_xyxy * zoom).round().astype(int).tolist()
-    for (left, top, right, bottom), kind in zip(corners, found.classes.tolist(), strict=True):
-        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(kind), weight)
-    for (left, top, right, _), score, kind in zip(
-        corners, found.scores.tolist(), found.classes.tolist(), strict=True
-    ):
-        text = f"{class_name(kind)} {score:.2f}"
+    corners = (detections.boxes_xyxy * zoom).round().astype(int).tolist()
+    classes, scores = detections.classes.tolist(), detections.scores.tolist()
+    for row in reversed(range(len(detections))):  # the best go on top
+        cv2.rectangle(canvas, corners[row][:2], corners[row][2:], _colour(classes[row]), weight)
+    for row, copies in reversed(_stacks(detections)):
+        left, top, right, _ = corners[row]
+        text = f"{class_name(classes[row])} {scores[row]:.2f}" + (f" x{copies}" if copies > 1 else "")
         (width, height), descent = cv2.getTextSize(text, FONT, FONT_SCALE * weight, weight)
-        if width > 3 * (right - left):
-            continue
-        left, top = max(0, min(left, canvas.shape[1] - width)), max(top, height + descent)
-        cv2.rectangle(canvas, (left, top - height - descent), (left + width, top), _colour(kind), cv2.FILLED)
-        cv2.putText(
-            canvas, text, (left, top - descent), FONT, FONT_SCALE * weight, (0, 0, 0), weight, cv2.LINE_AA
-        )
+        if width <= 4 * (right - left):
+            left, top = max(0, min(left, canvas.shape[1] - width)), max(top, height + descent)
+            cv2.rectangle(
+                canvas, (left, top - height - descent), (left + width, top), _colour(classes[row]), cv2.FILLED
+            )
+            cv2.putText(
+                canvas, text, (left, top - descent), FONT, FONT_SCALE * weight, (0, 0, 0), weight, cv2.LINE_AA
+            )
     return canvas
+
+
+def _stacks(ranked: Detections) -> list[tuple[int, int]]:
+    """Boxes that all but coincide share one label: the best row of each stack, and its size."""
+    stacks, rest = [], np.arange(len(ranked))
+    while len(rest):
+        top, others = rest[0], rest[1:]
+        same = (ranked.classes[others] == ranked.classes[top]) & (
+            iou(ranked.boxes_xyxy[top], ranked.boxes_xyxy[others]) > STACKED_IOU
+        )
+        stacks.append((int(top), 1 + int(same.sum())))
+        rest = others[~same]
+    return stacks
 
 
 def _captioned(panel: Pixels, title: str, boxes: int) -> Pixels:

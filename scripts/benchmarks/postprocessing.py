@@ -48,7 +48,7 @@ def on_onnxruntime(model: bytes, threads: int, count: Callable[[Any], int]) -> C
 
 
 def ours(spec: Suppression, threads: int) -> Contender:
-    model = postprocessing_alone(HEAD, spec, "onnxruntime", opset=17)
+    model = postprocessing_alone(HEAD, spec, "onnxruntime", opset=17).model
     return on_onnxruntime(model.SerializeToString(), threads, lambda num_dets: int(num_dets[0, 0]))
 
 

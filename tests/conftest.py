@@ -1,0 +1,77 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import deploytool
+from deploytool.cli.main import run
+from models.scenes import NAMES, write_scenes
+from tests.builders import FACTORY, WEIGHTS, to_onnx, trained
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tests already run on every core
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def refused(self, *phrases, status=2):
+        assert self.status == status, self.out + self.err
+        assert "Traceback" not in self.err
+        assert "try: " in self.err
+        assert len(self.err.splitlines()) <= 8
+        assert not self.out
+        for phrase in phrases:
+            assert phrase in self.err
+        return True
+
+
+@pytest.fixture
+def cli(capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("DEPLOYTOOL_TEST_DATA"):
+        pytest.skip("DEPLOYTOOL_TEST_DATA does not name a folder of real detectors and photos")
+    return Path(os.environ["DEPLOYTOOL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, count=18, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def raw(tmp_path_factory):
+    """The reference detector as ONNX, without NMS, with a free batch."""
+    return to_onnx(trained(), tmp_path_factory.mktemp("raw") / "raw.onnx", dynamic_axes={"images": {0: "n"}})
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("exported") / "exported.onnx"
+    deploytool.export(FACTORY, path, weights=WEIGHTS, input_shape=[256], names=NAMES, dynamic="batch")
+    return path

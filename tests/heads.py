@@ -1,0 +1,79 @@
+"""Raw heads for the suppression tests, and both ways to post-process them."""
+
+from functools import cache
+
+import numpy as np
+import onnxruntime
+from hypothesis import strategies as st
+
+from deploytool.boxes.decode import decode_batch
+from deploytool.boxes.suppress import postprocess
+from deploytool.graph.splice import postprocessing_alone
+from deploytool.heads.families import DECODINGS, YOLOV8
+from deploytool.spec.head import Head
+
+# Few distinct values, all exact in float32, so that ties and values on a threshold are common.
+SCORES = np.array([0, 0, 0, 0.125, 0.25, 0.25, 0.5, 0.5, 0.75, 1], np.float32)
+BROKEN = np.array([np.nan, np.inf, -np.inf], np.float32)
+
+
+def head_of(family=YOLOV8, classes=3):
+    return Head(**family.model_dump(), classes=classes)
+
+
+def lay_out(head, boxes_cxcywh, scores, objectness=None):
+    """[B,N,4] and [B,N,C] as the head's tensor."""
+    scores = np.asarray(scores, np.float32)
+    if objectness is None:
+        objectness = np.ones((*scores.shape[:2], 1))
+    columns = [boxes_cxcywh, objectness, scores] if head.objectness else [boxes_cxcywh, scores]
+    rows = np.concatenate(columns, 2, dtype=np.float32)
+    return np.ascontiguousarray(np.moveaxis(rows, 2, head.channel_axis))
+
+
+def single(*rows, classes=3):
+    """One image's YOLOv8 head from (x1, y1, x2, y2, score, class) rows."""
+    table = np.array(rows, np.float32).reshape(-1, 6)
+    scores = np.eye(classes, dtype=np.float32)[table[:, 5].astype(int)] * table[:, 4:5]
+    boxes = np.hstack([(table[:, :2] + table[:, 2:4]) / 2, table[:, 2:4] - table[:, :2]])
+    return lay_out(head_of(classes=classes), boxes[None], scores[None])
+
+
+@st.composite
+def raw_heads(draw, broken=True):
+    """A head and a batch for it. Images may be empty, and values coarse, fine or broken."""
+    head = head_of(draw(st.sampled_from(DECODINGS)), classes=draw(st.sampled_from([1, 3])))
+    batch, anchors = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 7, 30, 90]))
+    rng = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+    shape = (batch, anchors)
+    if draw(st.booleans()):
+        boxes = np.concatenate([rng.integers(0, 4, (*shape, 2)) * 2, rng.integers(0, 5, (*shape, 2)) * 4], 2)
+        scores, objectness = rng.choice(SCORES, (*shape, head.classes)), rng.choice([0.5, 1, 1], (*shape, 1))
+    else:
+        boxes = np.concatenate([rng.uniform(600, 640, (*shape, 2)), rng.uniform(2, 60, (*shape, 2))], 2)
+        scores, objectness = rng.random((*shape, head.classes)) ** 2, rng.random((*shape, 1)) ** 0.3
+    scores = scores * (rng.random((batch, 1, 1)) > 0.2)
+    if broken and draw(st.booleans()):
+        boxes = boxes * np.where(rng.random(boxes.shape) < 0.03, -1, 1)
+        boxes, scores, objectness = (
+            np.where(rng.random(part.shape) < 0.03, rng.choice(BROKEN, part.shape), part)
+            for part in (boxes, scores, objectness)
+        )
+    return head, lay_out(head, boxes, scores, objectness)
+
+
+def by_reference(raw, head, spec):
+    return [postprocess(anchors, spec) for anchors in decode_batch(raw, head)]
+
+
+@cache
+def session(head, spec, target, opset):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(
+        postprocessing_alone(head, spec, target, opset).model.SerializeToString(), options
+    )
+
+
+def by_graph(raw, head, spec, target="onnxruntime", opset=17):
+    return session(head, spec, target, opset).run(None, {"head": raw})

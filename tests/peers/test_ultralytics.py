@@ -1,0 +1,124 @@
+"""Real Ultralytics and torchvision graphs. Their models are built from their descriptions, untrained."""
+
+import shutil
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+import torchvision
+from ultralytics import YOLO
+
+import deploytool
+from models.scenes import write_scenes
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SIDE = 256
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, count=8, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory, scenes):
+    """YOLO11n, with its statistics set from the scenes and about 1% of anchors above 0.25."""
+    pixels = np.stack([cv2.imread(str(path))[..., ::-1] for path in sorted(scenes.glob("*.png"))])
+    images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+    torch.manual_seed(0)
+    yolo = YOLO("yolo11n.yaml")
+    branches = [branch[-1] for branch in yolo.model.model[-1].cv3]
+    with torch.no_grad():
+        for layer in yolo.model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+                layer.weight.fill_(0.3)  # at 1, rounding noise grows from layer to layer
+        yolo.model.train()(images)
+        for branch in branches:
+            branch.bias.zero_()
+            branch.weight *= 8
+        best = yolo.model.eval()(images)[0][:, 4:].amax(1)
+        for branch in branches:
+            branch.bias += torch.tensor(0.25).logit() - best.quantile(0.99).logit()
+    path = tmp_path_factory.mktemp("yolo") / "yolo11n.pt"
+    yolo.save(path)
+    return path
+
+
+def their_export(source, path, **options):
+    return shutil.move(YOLO(source).export(format="onnx", imgsz=SIDE, **options), path)
+
+
+def stripped(path):
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dynamic": "all", "multi_label": True}, {"agnostic": True}], ids=str
+)
+def test_a_checkpoint_gives_the_boxes_of_their_own_postprocessing(checkpoint, scenes, tmp_path, options):
+    source = f"ultralytics:{checkpoint}"
+    done = deploytool.export(source, tmp_path / "out.onnx", input_shape=[SIDE], **options)
+    assert (done.contract.suppression.iou, len(done.contract.names), done.dropped_outputs) == (0.7, 80, ())
+    (comparison,) = deploytool.verify(source, done.path, scenes).comparisons
+    assert (comparison.findings, comparison.not_verified) == ((), ("preprocessing",))
+    assert comparison.counts.matched > 20
+
+
+def test_predict_agrees_with_theirs_on_a_picture_that_is_not_square(checkpoint, scenes, tmp_path):
+    picture = tmp_path / "wide.png"
+    cv2.imwrite(str(picture), cv2.resize(cv2.imread(str(scenes / "000004.png")), (701, 433)))
+    raw = their_export(checkpoint, tmp_path / "raw.onnx")
+    deploytool.export(raw, tmp_path / "out.onnx", conf=0.02)
+    ours = deploytool.predict(tmp_path / "out.onnx", picture).images[0].detections
+    theirs = YOLO(raw, task="detect").predict(picture, conf=0.02)[0].boxes
+    assert len(ours) == len(theirs) > 3
+    np.testing.assert_allclose(ours.scores, theirs.conf, atol=1e-4)
+    np.testing.assert_allclose(ours.boxes_xyxy, theirs.xyxy, atol=1)
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_their_raw_export_is_recognised_without_metadata(checkpoint, scenes, tmp_path, opset):
+    raw = stripped(their_export(checkpoint, tmp_path / "raw.onnx", opset=opset))
+    assert deploytool.export(raw, tmp_path / "out.onnx").contract.head.name == "yolov8"
+    assert deploytool.verify(f"ultralytics:{checkpoint}", tmp_path / "out.onnx", scenes).passed
+
+
+def test_their_embedded_nms_is_found_and_verified(checkpoint, scenes, tmp_path):
+    theirs = their_export(checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6)
+    nms = deploytool.inspect(theirs).nms
+    assert (nms.status, nms.conf, nms.iou) == ("present", 0.2, 0.6)
+    assert deploytool.verify(f"ultralytics:{checkpoint}", theirs, scenes).passed
+    with pytest.raises(deploytool.InputError, match="already has NMS"):
+        deploytool.export(theirs, tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("task", ["seg", "pose", "obb"])
+def test_extra_channels_are_not_taken_for_classes(tmp_path, monkeypatch, task):
+    monkeypatch.chdir(tmp_path)
+    found = deploytool.inspect(stripped(their_export(f"yolov8n-{task}.yaml", tmp_path / "m.onnx")))
+    assert (found.reading, found.nms.status) == (None, "missing")
+
+
+def test_an_end_to_end_head_needs_no_nms(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = their_export("yolo26n.yaml", tmp_path / "m.onnx", nms=False)
+    assert deploytool.inspect(model).nms.status == "not-needed"
+    assert deploytool.inspect(stripped(model)).nms.status == "not-needed"
+
+
+def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights=None, weights_backbone=None
+    )
+    torch.onnx.export(model.eval(), (torch.rand(1, 3, SIDE, SIDE),), tmp_path / "m.onnx", dynamo=False)
+    nms = deploytool.inspect(tmp_path / "m.onnx").nms
+    assert (nms.status, nms.conf, nms.iou) == ("present", 0.05, 0.5)
+    assert {node.final for node in nms.nodes} == {False, True}

@@ -1,0 +1,92 @@
+"""Matching, and which differences rounding can excuse."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deploytool.boxes.decode import decode_batch
+from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.matching import match
+from deploytool.boxes.suppress import postprocess
+from deploytool.parity.tally import Tally
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tolerances import TOLERANCES
+from tests.heads import head_of, raw_heads, single
+
+FP16 = TOLERANCES["fp16"]
+FAR = (200, 200, 300, 300, 0.9, 1)
+
+
+def detections(*rows):
+    table = np.array(rows, np.float32).reshape(-1, 6)
+    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.intp))
+
+
+def judged(anchor_rows, output_rows, with_raw=True, **options):
+    """Missing, extra and excused."""
+    spec = Suppression(**options)
+    (anchors,) = decode_batch(single(*anchor_rows), head_of())
+    tally = Tally(spec, FP16, may_excuse=True)
+    tally.add("image", postprocess(anchors, spec), detections(*output_rows), anchors if with_raw else None)
+    return tally.counts.missing, tally.counts.extra, tally.counts.excused
+
+
+def test_matching_is_one_to_one():
+    box = (0, 0, 50, 50, 0.9, 0)
+    assert len(match(detections(box), detections(box, box), FP16).iou) == 1
+
+
+def test_matching_finds_the_most_pairs_where_greed_would_not():
+    expected = detections((0, 0, 50, 50, 0.9, 0), (1.8, 0, 51.8, 50, 0.9, 0))
+    actual = detections((0.2, 0, 50.2, 50, 0.9, 0), (-1.5, 0, 48.5, 50, 0.9, 0))
+    pairs = match(expected, actual, FP16)
+    assert dict(zip(pairs.expected, pairs.actual, strict=True)) == {0: 1, 1: 0}
+
+
+@pytest.mark.parametrize("with_raw", [True, False])
+@pytest.mark.parametrize(("score", "verdict"), [(0.255, (0, 0, 1)), (0.28, (1, 0, 0))])
+def test_a_missing_box_is_excused_only_on_the_score_threshold(score, verdict, with_raw):
+    assert judged([FAR, (0, 0, 50, 50, score, 0)], [FAR], with_raw) == verdict
+
+
+@pytest.mark.parametrize(("height", "verdict"), [(46, (0, 0, 1)), (50, (0, 1, 0))])
+def test_an_extra_box_is_excused_only_on_the_iou_threshold(height, verdict):
+    rows = [(0, 0, 100, 100, 0.9, 0), (0, 0, 100, height, 0.8, 0)]
+    assert judged(rows, rows) == verdict
+
+
+@pytest.mark.parametrize(("score", "verdict"), [(0.895, (0, 0, 2)), (0.8, (1, 1, 0))])
+def test_a_swap_is_excused_only_for_a_near_tie(score, verdict):
+    rows = [(0, 0, 100, 100, 0.9, 0), (10, 0, 110, 100, score, 0)]
+    assert judged(rows, rows[1:]) == verdict
+
+
+def test_an_invented_box_is_not_excused_by_its_low_score():
+    assert judged([FAR], [FAR, (0, 0, 50, 50, 0.251, 0)]) == (0, 1, 0)
+
+
+def test_a_cap_excuses_only_when_it_was_reached():
+    rows = [FAR, (0, 0, 50, 50, 0.5, 0), (60, 0, 90, 50, 0.499, 0)]
+    assert judged(rows, rows[::2], max_det=2) == (0, 0, 2)
+    assert judged(rows, rows[::2], max_det=3) == (1, 0, 0)
+
+
+@settings(max_examples=200)
+@given(
+    raw_heads(broken=False),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([3, 300]),
+    st.sampled_from([8, 3840]),
+)
+def test_rounding_noise_is_never_a_difference(case, agnostic, multi_label, max_det, max_candidates):
+    spec = Suppression(
+        agnostic=agnostic, multi_label=multi_label, max_det=max_det, max_candidates=max_candidates
+    )
+    rng, tally = np.random.default_rng(0), Tally(spec, FP16, may_excuse=True)
+    for anchors in decode_batch(case[1], case[0]):
+        noise = rng.uniform(0.99, 1.01, anchors.scores.shape).astype(np.float32)
+        noisy = Anchors(anchors.boxes_xyxy * np.float32(1.0001), anchors.scores * noise)
+        tally.add("image", postprocess(anchors, spec), postprocess(noisy, spec), anchors)
+    assert (tally.counts.missing, tally.counts.extra) == (0, 0)

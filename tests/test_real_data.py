@@ -1,0 +1,66 @@
+"""Trained detectors on COCO photos."""
+
+import onnx
+import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import deploytool
+from tests.builders import anonymous, average_precision, edited
+
+
+@pytest.fixture(scope="module")
+def yolov5n(data):
+    return data / "models" / "yolov5n" / "yolov5n.onnx"
+
+
+def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
+    out, scripted = tmp_path / "out.onnx", yolov5n.with_suffix(".torchscript")
+    assert cli("export", yolov5n, "-o", out).status == 0
+    good = cli("verify", scripted, out, "--images", data / "coco", "--json")
+    assert (good.status, good.json["images"]) == (0, 206)
+    assert good.json["comparisons"][0]["counts"]["matched"] > 1000
+    bad = cli("verify", scripted, yolov5n, "--images", data / "coco")
+    assert (bad.status, "NMS is missing" in bad.out) == (1, True)
+
+
+def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path):
+    out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
+    cli("export", yolov5n, "-o", out, "--conf", 0.01, "--iou", 0.65, "--max-det", 100)
+    cli("predict", out, "--images", data / "coco", "--labels", labels, "-o", results)
+    assert average_precision(labels, results) == pytest.approx((0.3012, 0.4723, 0.3247), abs=0.002)
+
+
+def test_yolov5n_from_torchscript(data, yolov5n, tmp_path):
+    done = deploytool.export(
+        yolov5n.with_suffix(".torchscript"), tmp_path / "out.onnx", input_shape=[640], dynamic="auto"
+    )
+    assert done.input.shape == ("batch", 3, 640, 640)
+    assert deploytool.verify(yolov5n, done.path, data / "coco" / "0000000[0-4]*.jpg").passed
+
+
+def test_yolov5n_in_half_precision_raises_no_false_alarm(data, yolov5n, tmp_path):
+    onnx.save(convert_float_to_float16(onnx.load(yolov5n)), tmp_path / "half.onnx")
+    deploytool.export(tmp_path / "half.onnx", tmp_path / "out.onnx")
+    (comparison,) = deploytool.verify(yolov5n, tmp_path / "out.onnx", data / "coco").comparisons
+    assert (comparison.precision, comparison.findings) == ("fp16", ())
+    assert comparison.drift.score > 0.001
+
+
+def test_yolov5n_is_recognised_without_names(yolov5n, tmp_path):
+    head = deploytool.inspect(edited(yolov5n, tmp_path / "m.onnx", anonymous)).reading.head
+    assert (head.name, head.classes) == ("yolov5", 80)
+
+
+def test_undecoded_yolox_is_not_taken_for_yolov5(cli, data, tmp_path):
+    yolox, out = data / "models" / "yolox_nano" / "yolox_nano.onnx", tmp_path / "out.onnx"
+    assert cli("export", yolox, "-o", out).refused("undecoded", "YOLOX")
+    for preprocess in ("yolo", "yolox"):
+        deploytool.export(yolox, out, head="yolov5", preprocess=preprocess)
+        (comparison,) = deploytool.verify(yolox, out, data / "coco" / "00000000*.jpg").comparisons
+        assert [finding.code for finding in comparison.findings] == ["implausible-boxes"]
+
+
+@pytest.mark.parametrize("folder", ["yolox_nano", "ultraface", "yunet", "fastestdet"])
+def test_other_heads_are_reported_as_missing_nms_and_not_guessed(data, folder):
+    found = [deploytool.inspect(path) for path in (data / "models" / folder).glob("*.onnx")]
+    assert {(each.nms.status, each.reading) for each in found} == {("missing", None)}
