@@ -1,6 +1,7 @@
 """Raw heads for the suppression tests, and both ways to post-process them."""
 
-from functools import cache
+from functools import lru_cache
+from typing import get_args
 
 import numpy as np
 import onnxruntime
@@ -8,13 +9,48 @@ from hypothesis import strategies as st
 
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.suppress import postprocess
+from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import DECODINGS, YOLOV8
 from deploytool.spec.head import Head
+from deploytool.spec.suppression import Method, Suppression
 
 # Few distinct values, all exact in float32, so that ties and values on a threshold are common.
 SCORES = np.array([0, 0, 0, 0.125, 0.25, 0.25, 0.5, 0.5, 0.75, 1], np.float32)
 BROKEN = np.array([np.nan, np.inf, -np.inf], np.float32)
+
+
+METHODS = get_args(Method)
+
+
+@st.composite
+def specs(draw, methods=METHODS, plain=False):
+    """Any combination of settings. `plain` keeps to those that outside implementations have."""
+    choices = {
+        "nms": methods,
+        "conf": [0.25, 0, 0.5, 0.05],
+        "iou": [0.5, 0, 0.25, 0.75],
+        "max_det": [300, 1, 4],
+        "max_candidates": [3840, 5],
+        "agnostic": [False, True],
+        "multi_label": [False, True],
+        "sigma": [0.5, 0.1],
+    }
+    rare = {
+        "class_group": [(), ((0, 2),)],
+        "diou_beta": [1, 0.5],
+        "small_box": [None, 12],
+        "pixel_offset": [False, True],
+        "min_area": [0, 64],
+        "merge_iou": [None, 0.125, 0.5],
+        "merge_ratio": [1.5, 1, 4],
+    }
+    values = {
+        name: draw(st.sampled_from(each)) for name, each in (choices if plain else choices | rare).items()
+    }
+    return Suppression(
+        **values, small_box_iou=values.get("small_box") and draw(st.sampled_from([0.125, 0.875]))
+    )
 
 
 def head_of(family=YOLOV8, classes=3):
@@ -66,14 +102,16 @@ def by_reference(raw, head, spec):
     return [postprocess(anchors, spec) for anchors in decode_batch(raw, head)]
 
 
-@cache
-def session(head, spec, target, opset):
+@lru_cache(maxsize=32)
+def session(head, anchors, spec, target, opset):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(
-        postprocessing_alone(head, spec, target, opset).model.SerializeToString(), options
+        postprocessing_alone(HeadFacts(head, anchors), target, spec, opset).model.SerializeToString(), options
     )
 
 
-def by_graph(raw, head, spec, target="onnxruntime", opset=17):
-    return session(head, spec, target, opset).run(None, {"head": raw})
+def by_graph(raw, head, spec, target="onnxruntime", opset=17, fixed=False):
+    return session(head, raw.shape[3 - head.channel_axis] if fixed else None, spec, target, opset).run(
+        None, {"head": raw}
+    )

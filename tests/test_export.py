@@ -79,10 +79,10 @@ def test_metadata_is_kept_and_ultralytics_gets_its_own_iou(raw, out, tmp_path):
     assert (contract_of(out)["suppression"]["iou"], contract_of(out)["names"]) == (0.7, ["a", "b", "c"])
 
 
-@pytest.mark.parametrize("opset", [9, 10, 11, 13, 18, 20])
+@pytest.mark.parametrize("opset", [9, 10, 11, 12, 13, 18, 20])
 def test_old_opsets(agrees, out, tmp_path, opset):
     assert deploytool.export(to_onnx(trained(), tmp_path / "m.onnx", opset=opset), out).opset == max(
-        opset, 11
+        opset, 12
     )
     assert agrees(out)
 
@@ -228,10 +228,10 @@ def test_a_size_that_tracing_fixed_fails_the_check(cli, out, tmp_path):
 def test_a_faulty_lowering_is_caught_before_writing(cli, raw, out, monkeypatch, only_after_a_network):
     lower = splice.TARGETS["onnxruntime"]
 
-    def faulty(tensor, head, spec, probabilities):
+    def faulty(tensor, facts, spec):
         if bool(tensor.builder.graph.nodes) == only_after_a_network:
             spec = spec.model_copy(update={"iou": 0.99})
-        return lower(tensor, head, spec, probabilities)
+        return lower(tensor, facts, spec)
 
     monkeypatch.setitem(splice.TARGETS, "onnxruntime", faulty)
     # No probe reaches this threshold.

@@ -107,7 +107,7 @@ def test_a_lookalike_is_refused_with_its_reason(cli, tmp_path, layout, reason):
 def test_nms_is_found_wherever_it_is(tmp_path, place):
     graph, functions, evidence = PLACES[place]
     nms = deploytool.inspect(parsed(tmp_path / "m.onnx", graph, functions)).nms
-    assert (nms.status, nms.conf, nms.iou) == ("present", 0.3, 0.6)
+    assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.3, 0.6)
     assert evidence in nms.evidence[0]
 
 
@@ -116,7 +116,7 @@ def test_a_plugin_is_found_without_running_it(cli, tmp_path):
         { n, x, y, z = EfficientNMS_TRT <score_threshold = 0.2, iou_threshold = 0.65> (b, s) }"""
     model = parsed(tmp_path / "m.onnx", text)
     nms = deploytool.inspect(model).nms
-    assert (nms.status, nms.conf, nms.iou) == ("present", 0.2, 0.65)
+    assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.2, 0.65)
     assert cli("export", model, "-o", tmp_path / "out.onnx").refused("already has NMS")
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors, Detections
@@ -12,7 +11,7 @@ from deploytool.boxes.suppress import postprocess
 from deploytool.parity.tally import Tally
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES
-from tests.heads import head_of, raw_heads, single
+from tests.heads import head_of, raw_heads, single, specs
 
 FP16 = TOLERANCES["fp16"]
 FAR = (200, 200, 300, 300, 0.9, 1)
@@ -72,21 +71,27 @@ def test_a_cap_excuses_only_when_it_was_reached():
     assert judged(rows, rows[::2], max_det=3) == (1, 0, 0)
 
 
-@settings(max_examples=200)
-@given(
-    raw_heads(broken=False),
-    st.booleans(),
-    st.booleans(),
-    st.sampled_from([3, 300]),
-    st.sampled_from([8, 3840]),
-)
-def test_rounding_noise_is_never_a_difference(case, agnostic, multi_label, max_det, max_candidates):
-    spec = Suppression(
-        agnostic=agnostic, multi_label=multi_label, max_det=max_det, max_candidates=max_candidates
-    )
+@pytest.mark.parametrize(("score", "verdict"), [(0.42, (0, 0, 2)), (0.5, (1, 1, 0)), (0.8, (1, 1, 0))])
+def test_a_decayed_score_may_drift_as_far_as_its_overlap_can(score, verdict):
+    rows = [(0, 0, 100, 100, 0.9, 0), (0, 0, 100, 50, 0.8, 0)]
+    assert judged(rows, [rows[0], (0, 0, 100, 50, score, 0)], nms="soft-linear") == verdict
+
+
+def test_a_dropped_box_is_not_excused_where_it_should_have_decayed():
+    rows = [(0, 0, 100, 100, 0.9, 0), (0, 0, 100, 50, 0.8, 0)]
+    assert judged(rows, rows[:1], nms="soft-gaussian") == (1, 0, 0)
+
+
+@settings(max_examples=500)
+@given(raw_heads(), specs())
+def test_rounding_noise_is_never_a_difference(case, spec):
+    spec = spec.model_copy(update={"merge_iou": None})
     rng, tally = np.random.default_rng(0), Tally(spec, FP16, may_excuse=True)
     for anchors in decode_batch(case[1], case[0]):
         noise = rng.uniform(0.99, 1.01, anchors.scores.shape).astype(np.float32)
-        noisy = Anchors(anchors.boxes_xyxy * np.float32(1.0001), anchors.scores * noise)
+        noisy = Anchors(
+            anchors.boxes_xyxy * np.float32(1.0001),
+            np.where(anchors.scores < 0.99, anchors.scores * noise, anchors.scores),
+        )
         tally.add("image", postprocess(anchors, spec), postprocess(noisy, spec), anchors)
     assert (tally.counts.missing, tally.counts.extra) == (0, 0)

@@ -23,11 +23,22 @@ def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     assert (bad.status, "NMS is missing" in bad.out) == (1, True)
 
 
-def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        (["hard", "--iou", 0.65], (0.3012, 0.4723, 0.3247)),
+        (["diou", "--iou", 0.65], (0.3010, 0.4722, 0.3247)),
+        (["soft-linear", "--iou", 0.65], (0.3027, 0.4709, 0.3270)),
+        (["soft-gaussian", "--sigma", 0.5], (0.2996, 0.4703, 0.3214)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path, method, expected, target):
     out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
-    cli("export", yolov5n, "-o", out, "--conf", 0.01, "--iou", 0.65, "--max-det", 100)
+    cli("export", yolov5n, "-o", out, "--conf", 0.01, "--max-det", 100, "--target", target, "--nms", *method)
     cli("predict", out, "--images", data / "coco", "--labels", labels, "-o", results)
-    assert average_precision(labels, results) == pytest.approx((0.3012, 0.4723, 0.3247), abs=0.002)
+    assert average_precision(labels, results) == pytest.approx(expected, abs=0.0005)
 
 
 def test_yolov5n_from_torchscript(data, yolov5n, tmp_path):

@@ -10,17 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 from deploytool.heads.families import YOLOV5
 from deploytool.spec.suppression import Suppression
-from tests.heads import by_reference, head_of, lay_out, raw_heads, single
+from tests.heads import by_reference, head_of, lay_out, raw_heads, single, specs
 
-SPECS = st.builds(
-    Suppression,
-    conf=st.sampled_from([0, 0.25, 0.5]),
-    iou=st.sampled_from([0, 0.25, 0.5, 0.75]),
-    max_det=st.sampled_from([1, 4, 300]),
-    max_candidates=st.sampled_from([5, 3840]),
-    agnostic=st.booleans(),
-    multi_label=st.booleans(),
-)
 ONNX_NMS = ReferenceEvaluator(
     onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
     nms (float[1,N,4] boxes, float[1,C,N] scores, int64[1] most, float[1] iou, float[1] conf)
@@ -78,7 +69,7 @@ def by_opencv(ranked, spec):
 
 
 @settings(max_examples=250)
-@given(raw_heads(), SPECS)
+@given(raw_heads(), specs(["hard"], plain=True))
 def test_agrees_with_onnx_and_opencv(case, spec):
     head, raw = case
     for rows, found in zip(
@@ -132,3 +123,93 @@ def test_a_yolov5_score_is_objectness_times_class():
     head = head_of(YOLOV5)
     raw = lay_out(head, [[[5, 5, 10, 10], [50, 5, 10, 10]]], [[[0, 0.5, 0], [0.4, 0, 0]]], [[[0.75], [0.5]]])
     assert table(by_reference(raw, head, Suppression())[0]) == [([0, 0, 10, 10], 0.375, 1)]
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32 - 1), specs(["soft-linear", "soft-gaussian"], plain=True))
+def test_soft_nms_agrees_with_opencv(seed, spec):
+    rng = np.random.default_rng(seed)
+    # OpenCV takes whole pixels. Prime sides keep overlaps off the thresholds, where it differs.
+    xywh = np.hstack([rng.integers(0, 60, (40, 2)), rng.choice([23, 29, 31, 37, 41], (40, 2))])
+    scores = rng.uniform(0.06, 1, 40).astype(np.float32)
+    spec = spec.model_copy(update={"max_candidates": 40, "conf": spec.conf or 0.01, "iou": spec.iou + 1e-4})
+    raw = single(*[(x, y, x + w, y + h, score, 0) for (x, y, w, h), score in zip(xywh, scores, strict=True)])
+    (found,) = by_reference(raw, head_of(), spec)
+    kind = (
+        cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_LINEAR
+        if spec.nms == "soft-linear"
+        else cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN
+    )
+    decayed, rows = cv2.dnn.softNMSBoxes(
+        xywh.tolist(), scores.tolist(), spec.conf, spec.iou, spec.max_det, spec.sigma, kind
+    )
+    np.testing.assert_array_equal(found.boxes_xyxy[:, :2], xywh[list(rows), :2])
+    np.testing.assert_allclose(found.scores, decayed, atol=1e-5)
+
+
+# IoU 60 / 140. The centres are 4 apart and the enclosing box is 14 by 10, so the penalty is 16 / 296.
+NEIGHBOURS = single((0, 0, 10, 10, 0.9, 0), (4, 0, 14, 10, 0.8, 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "score"),
+    [
+        ({"iou": 0.42}, None),
+        ({"nms": "diou", "iou": 0.375}, 0.8),
+        ({"nms": "diou", "iou": 0.374}, None),
+        ({"nms": "diou", "iou": 0.197, "diou_beta": 0.5}, 0.8),
+        ({"nms": "diou", "iou": 0.196, "diou_beta": 0.5}, None),
+        ({"nms": "soft-linear", "iou": 0.43}, 0.8),
+        ({"nms": "soft-linear", "iou": 0.42}, 0.8 * 4 / 7),
+        ({"nms": "soft-linear", "iou": 0.42, "conf": 0.46}, None),
+        ({"nms": "soft-gaussian", "sigma": 0.25}, 0.8 * np.exp(-9 / 49 / 0.25)),
+        ({"small_box": 10, "small_box_iou": 0.1}, 0.8),
+        ({"small_box": 10.5, "small_box_iou": 0.1}, None),
+        ({"pixel_offset": True, "iou": 0.467}, 0.8),  # 77 / 165
+        ({"pixel_offset": True, "iou": 0.466}, None),
+        ({"min_area": 100}, 0.8),
+    ],
+    ids=str,
+)
+def test_what_becomes_of_a_neighbour(options, score):
+    assert kept(NEIGHBOURS, **options) == [
+        (0, 0, 10, 10, 0.9, 0),
+        *([(4, 0, 14, 10, score, 0)] if score else []),
+    ]
+
+
+def test_a_box_under_the_least_area_suppresses_nothing():
+    assert kept(single((0, 0, 9, 9, 0.9, 0), (0, 0, 10, 10, 0.8, 0)), min_area=90) == [(0, 0, 10, 10, 0.8, 0)]
+
+
+def test_the_small_box_threshold_needs_both_to_be_small():
+    raw = single((0, 0, 90, 9, 0.9, 0), (0, 0, 90, 12, 0.8, 0))
+    assert len(kept(raw, small_box=13, small_box_iou=0.9)) == 2
+    assert len(kept(raw, small_box=10, small_box_iou=0.9)) == 1
+
+
+def test_a_group_competes_within_itself_only():
+    raw = single((0, 0, 9, 9, 0.9, 2), (0, 0, 9, 9, 0.8, 1), (0, 0, 9, 9, 0.7, 0))
+    assert [row[5] for row in kept(raw, class_group=[[2, 0]])] == [2, 1]
+
+
+def test_soft_nms_ranks_by_the_decayed_score():
+    raw = single((0, 0, 10, 10, 0.9, 0), (0, 0, 10, 5, 0.8, 0), (50, 0, 60, 10, 0.5, 0))
+    assert [row[4] for row in kept(raw, nms="soft-linear")] == [0.9, 0.5, 0.4]
+    assert [row[4] for row in kept(raw, nms="soft-linear", max_det=2)] == [0.9, 0.5]
+
+
+def test_merging_compares_with_the_original_box_and_minds_class_and_size():
+    raw = single(
+        (0, 0, 10, 10, 0.9, 0),
+        (3, 0, 13, 10, 0.8, 0),
+        (4, 0, 14, 10, 0.7, 0),  # overlaps enough only with the absorbed box, or the enclosing one
+        (0, 0, 10, 10, 0.6, 1),
+        (0, 0, 10, 6, 0.5, 0),
+    )
+    assert kept(raw, nms="none", merge_iou=0.5) == [
+        (0, 0, 13, 10, 0.9, 0),
+        (4, 0, 14, 10, 0.7, 0),
+        (0, 0, 10, 10, 0.6, 1),
+        (0, 0, 10, 6, 0.5, 0),
+    ]

@@ -48,7 +48,7 @@ def test_pytorch_against_onnxruntime(cli, exported, scenes):
         ["pytorch", "onnxruntime"],
     )
     assert comparison["counts"]["matched"] == comparison["counts"]["reference"] > 100
-    assert comparison["in_graph"] == {"conf": 0.25, "iou": 0.45, "max_det": 300}
+    assert comparison["in_graph"] == {"nms": "hard", "conf": 0.25, "iou": 0.45, "max_det": 300}
     assert comparison["observed_in_candidate"]["lowest_score"] > 0.25
     assert comparison["not_verified"] == ["decoding", "preprocessing"]
 

@@ -27,6 +27,7 @@ from deploytool.spec.contract import read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
+from deploytool.spec.suppression import Suppression
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,20 +125,30 @@ def _raw_detector(model: Model, request: Request, size: tuple[int, int]) -> Dete
 def _settle(surveyed: Survey, request: Request) -> tuple[Head | None, Settings]:
     model = surveyed.model
     if surveyed.reading:
-        return surveyed.reading.head, settle(request, model, surveyed.reading.head)
-    contract, in_graph = read_contract(model.metadata, model.label), surveyed.nms.thresholds()
+        settings = settle(request, model, surveyed.reading.head)
+        settings.suppression.require_sense()
+        return surveyed.reading.head, settings
+    contract, in_graph = read_contract(model.metadata, model.label), surveyed.nms.settings
     head = contract.head if contract else None
-    built_in = {**(contract.suppression.model_dump() if contract else {}), **in_graph}
-    _refuse_baked_settings(model.label, request.suppression, built_in)
-    return head, settle(request, model, head, contract, [("graph", in_graph)])
+    settings = settle(request, model, head, contract, [("graph", in_graph)])
+    given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
+    _refuse_baked_settings(
+        model.label,
+        given,
+        {**(contract.suppression.model_dump() if contract else {}), **in_graph},
+        settings.suppression,
+    )
+    return head, settings
 
 
-def _refuse_baked_settings(label: str, given: Mapping[str, Any], built_in: Mapping[str, Any]) -> None:
-    """Dropping more boxes afterwards gives the same result. Any other change needs the raw head."""
+def _refuse_baked_settings(
+    label: str, given: Mapping[str, Any], built_in: Mapping[str, Any], spec: Suppression
+) -> None:
+    """Dropping the weakest boxes afterwards gives the same result, unless they were merged into others."""
     for name, value in given.items():
         own = built_in.get(name)
         narrows = (name == "conf" and value >= (own or 0)) or (name == "max_det" and value <= (own or value))
-        if value != own and not narrows:
+        if value != own and not (narrows and spec.merge_iou is None):
             raise InputError(
                 f"{flag(name)} is built into '{label}'" + ("" if own is None else f" as {own}"),
                 hint="predict with the model that it was exported from, or export that again",

@@ -19,10 +19,10 @@ class Detections:
     def __getitem__(self, rows: Indices | Mask | slice) -> "Detections":
         return Detections(self.boxes_xyxy[rows], self.scores[rows], self.classes[rows])
 
-    def same_as(self, other: "Detections") -> bool:
+    def same_as(self, other: "Detections", score_gap: float = 0) -> bool:
         return (
             np.array_equal(self.boxes_xyxy, other.boxes_xyxy)
-            and np.array_equal(self.scores, other.scores)
+            and bool((np.abs(self.scores - other.scores) <= score_gap).all())
             and np.array_equal(self.classes, other.classes)
         )
 

@@ -8,28 +8,40 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 
+TINY = 1e-30  # keeps 0 / 0 at 0, and is lost in any other sum
+
+
 def sides(boxes: Floats) -> Floats:
     return boxes[..., 2:] - boxes[..., :2]
 
 
-def area(boxes: Floats) -> Floats:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+def area(boxes: Floats, pixel_offset: bool = False) -> Floats:
+    return (boxes[..., 2] - boxes[..., 0] + pixel_offset) * (boxes[..., 3] - boxes[..., 1] + pixel_offset)
 
 
 def well_formed(boxes: Floats) -> Mask:
-    """Finite and not inverted. A box of zero area is well formed."""
+    """Not inverted, and finite up to its squared diagonal. A box of zero area is well formed."""
     with np.errstate(all="ignore"):
         size = sides(boxes)
-    return np.asarray(((size >= 0) & (size < np.inf)).all(-1))
+        return np.asarray((size >= 0).all(-1) & ((size * size).sum(-1) < np.inf))
 
 
-def iou(a: Floats, b: Floats) -> Floats:
+def iou(a: Floats, b: Floats, pixel_offset: bool = False) -> Floats:
     """Zero-area boxes give 0. Rounds as ONNX Runtime does, so that both agree on a threshold."""
     with np.errstate(all="ignore"):
-        width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
-        height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+        width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]) + pixel_offset
+        height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]) + pixel_offset
         shared = np.maximum(width, 0) * np.maximum(height, 0)
-        return np.where(shared > 0, shared / (area(a) + area(b) - shared), np.float32(0))
+        union = area(a, pixel_offset) + area(b, pixel_offset) - shared
+        return np.where(shared > 0, shared / union, np.float32(0))
+
+
+def centre_penalty(a: Floats, b: Floats) -> Floats:
+    """The squared distance of the centres over the squared diagonal of the enclosing box."""
+    with np.errstate(all="ignore"):
+        distance = (a[..., :2] + a[..., 2:]) / 2 - (b[..., :2] + b[..., 2:]) / 2
+        diagonal = np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2])
+        return np.asarray((distance * distance).sum(-1) / ((diagonal * diagonal).sum(-1) + TINY))
 
 
 def blocks(rows: int, columns: int) -> list[slice]:

@@ -3,46 +3,107 @@
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Indices, Mask, iou, well_formed
+from deploytool.boxes.geometry import Floats, Indices, area, centre_penalty, iou, sides, well_formed
 from deploytool.spec.suppression import Suppression
+
+f32 = np.float32
 
 
 def postprocess(anchors: Anchors, spec: Suppression) -> Detections:
-    return suppress(candidates(anchors, spec), spec)
+    return merge(suppress(candidates(anchors, spec), spec), spec)
 
 
-def offers(anchors: Anchors, conf: float, multi_label: bool) -> tuple[Indices, Indices]:
-    """The (anchor, class) pairs that score strictly above `conf`, by anchor and then by class."""
-    if multi_label:
-        anchor, kind = np.nonzero((anchors.scores > np.float32(conf)) & (anchors.scores < np.inf))
+def offers(anchors: Anchors, spec: Suppression) -> tuple[Indices, Indices]:
+    """The (anchor, class) pairs that score strictly above the threshold, by anchor and then by class."""
+    if spec.multi_label:
+        anchor, kind = np.nonzero((anchors.scores > f32(spec.conf)) & (anchors.scores < np.inf))
     else:
-        anchor = np.flatnonzero(anchors.scores.max(1) > np.float32(conf))
+        anchor = np.flatnonzero(anchors.scores.max(1) > f32(spec.conf))
         anchor = anchor[np.isfinite(anchors.scores[anchor]).all(1)]
         kind = anchors.scores[anchor].argmax(1)
-    usable = well_formed(anchors.boxes_xyxy[anchor])
+    boxes = anchors.boxes_xyxy[anchor]
+    with np.errstate(all="ignore"):
+        usable = well_formed(boxes) & (area(boxes) >= f32(spec.min_area))
     return anchor[usable], kind[usable]
 
 
 def candidates(anchors: Anchors, spec: Suppression) -> Detections:
     """The best offers, by falling score. Ties go to the lower anchor, then the lower class."""
-    anchor, kind = offers(anchors, spec.conf, spec.multi_label)
+    anchor, kind = offers(anchors, spec)
     offered = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
     return offered[np.argsort(-offered.scores, kind="stable")[: spec.max_candidates]]
 
 
-def compete(classes: Indices, others: Indices, spec: Suppression) -> Mask:
-    return np.asarray((classes == others) | spec.agnostic)
+def groups(classes: Indices, spec: Suppression) -> Indices:
+    """Boxes compete when these are equal."""
+    result = np.zeros_like(classes) if spec.agnostic else classes.copy()
+    for group in () if spec.agnostic else spec.class_group:
+        result[np.isin(classes, group)] = group[0]
+    return result
+
+
+def decay(emitted: Floats, others: Floats, spec: Suppression, nudge: float = 0) -> Floats:
+    """What an emitted box multiplies its competitors' scores by. `nudge` is added to every overlap."""
+    overlap = iou(emitted, others, spec.pixel_offset)
+    if nudge:
+        overlap = np.clip(overlap + f32(nudge), 0, 1)
+    threshold = np.full_like(overlap, spec.iou)
+    if spec.small_box is not None:
+        threshold[np.maximum(sides(emitted).min(), sides(others).min(-1)) < f32(spec.small_box)] = (
+            spec.small_box_iou
+        )
+    match spec.nms:
+        case "hard":
+            factor = np.where(overlap > threshold, 0, 1)
+        case "diou":
+            factor = np.where(
+                overlap - centre_penalty(emitted, others) ** f32(spec.diou_beta) > threshold, 0, 1
+            )
+        case "soft-linear":
+            factor = np.where(overlap > threshold, 1 - overlap, 1)
+        case "soft-gaussian":
+            factor = np.exp(-(overlap * overlap) / f32(spec.sigma))
+        case "none":
+            factor = np.ones_like(overlap)
+    return factor.astype(f32)
 
 
 def suppress(ranked: Detections, spec: Suppression) -> Detections:
-    """Emits the best remaining candidate and drops its competitors with IoU strictly above the threshold."""
+    """Emits the best remaining candidate, applies it to its competitors, and repeats."""
     if spec.nms == "none":
         return ranked[: spec.max_det]
+    boxes, scores, group = ranked.boxes_xyxy, ranked.scores.copy(), groups(ranked.classes, spec)
     remaining = np.arange(len(ranked))
     emitted: list[int] = []
     while len(remaining) and len(emitted) < spec.max_det:
-        best, rest = remaining[0], remaining[1:]
+        best = remaining[scores[remaining].argmax()]
         emitted.append(best)
-        overlapping = iou(ranked.boxes_xyxy[best], ranked.boxes_xyxy[rest]) > np.float32(spec.iou)
-        remaining = rest[~(overlapping & compete(ranked.classes[best], ranked.classes[rest], spec))]
-    return ranked[np.array(emitted, np.intp)]
+        remaining = remaining[remaining != best]
+        rivals = remaining[group[remaining] == group[best]]
+        scores[rivals] *= decay(boxes[best], boxes[rivals], spec)
+        remaining = remaining[scores[remaining] > f32(spec.conf)]
+    return Detections(boxes, scores, ranked.classes)[np.array(emitted, np.intp)]
+
+
+def merge(ranked: Detections, spec: Suppression) -> Detections:
+    """Each detection absorbs the later ones of its class and about its size that overlap it enough."""
+    if spec.merge_iou is None:
+        return ranked
+    boxes, shorter = ranked.boxes_xyxy, sides(ranked.boxes_xyxy).min(1)
+    merged, remaining = boxes.copy(), np.arange(len(ranked))
+    kept: list[int] = []
+    while len(remaining):
+        best, later = remaining[0], remaining[1:]
+        absorbed = (
+            (ranked.classes[later] == ranked.classes[best])
+            & (iou(boxes[best], boxes[later], spec.pixel_offset) > f32(spec.merge_iou))
+            & (
+                np.maximum(shorter[best], shorter[later])
+                <= np.minimum(shorter[best], shorter[later]) * f32(spec.merge_ratio)
+            )
+        )
+        members = boxes[[best, *later[absorbed]]]
+        merged[best] = [*members[:, :2].min(0), *members[:, 2:].max(0)]
+        kept.append(best)
+        remaining = later[~absorbed]
+    return Detections(merged, ranked.scores, ranked.classes)[np.array(kept, np.intp)]

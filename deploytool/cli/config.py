@@ -70,7 +70,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _as_typed(option: click.Parameter, value: Any, folder: Path) -> Any:
     """As on the command line, so that both are validated alike. Paths start at the file's folder."""
-    items = [str(item) for item in (value if isinstance(value, list) else [value])]
+    listed = value if isinstance(value, list) else [value]
+    items = [",".join(map(str, item)) if isinstance(item, list) else str(item) for item in listed]
     if option.multiple:
         return items
     if option.name == "dynamic" and isinstance(value, bool):

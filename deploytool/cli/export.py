@@ -11,7 +11,11 @@ from deploytool.cli.options import PATH, common_options, model_options, suppress
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
 @click.option(
-    "--target", metavar="NAME", default="onnxruntime", show_default=True, help="The runtime to build for."
+    "--target",
+    metavar="NAME",
+    default="onnxruntime",
+    show_default=True,
+    help="onnxruntime, or portable for fixed shapes.",
 )
 @click.option(
     "--dynamic",

@@ -66,7 +66,9 @@ model_options = _all_of(
 )
 
 suppression_options = _all_of(
-    click.option("--nms", metavar="METHOD", help="hard or none.  [default: hard]"),
+    click.option(
+        "--nms", metavar="METHOD", help="hard, diou, soft-linear, soft-gaussian or none.  [default: hard]"
+    ),
     click.option("--conf", type=float, help="Keep scores above this.  [default: 0.25]"),
     click.option(
         "--iou", type=float, help="Suppress overlaps above this.  [default: 0.45; 0.7 for Ultralytics]"
@@ -81,6 +83,19 @@ suppression_options = _all_of(
         default=None,
         help="Let an anchor offer every class, not only its best.",
     ),
+    click.option(
+        "--class-group", metavar="A,B", multiple=True, help="Let these classes compete. Repeatable."
+    ),
+    click.option("--diou-beta", type=float, help="The power of DIoU's distance penalty.  [default: 1]"),
+    click.option("--sigma", type=float, help="The width of soft-gaussian's decay.  [default: 0.5]"),
+    click.option("--small-box", metavar="PX", type=float, help="Boxes with a side under this are small."),
+    click.option("--small-box-iou", type=float, help="The IoU threshold between two small boxes."),
+    click.option(
+        "--pixel-offset/--no-pixel-offset", default=None, help="Add 1 to widths and heights in IoU."
+    ),
+    click.option("--min-area", type=float, help="Drop boxes of fewer square pixels.  [default: 0]"),
+    click.option("--merge-iou", type=float, help="Finally, merge boxes of a class that overlap above this."),
+    click.option("--merge-ratio", type=float, help="Merge only sizes within this factor.  [default: 1.5]"),
 )
 
 images_option = click.option(

@@ -1,6 +1,9 @@
 """Class names, as users have them."""
 
+import difflib
 import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
@@ -39,3 +42,21 @@ def _from_document(path: Path) -> tuple[str, ...]:
     if names is None:
         raise InputError(f"'{path}' holds no class names", hint=hint)
     return names
+
+
+def class_indices(
+    group: str | Sequence[str | int], names: Sequence[str] | None, classes: int | None
+) -> list[int]:
+    """The classes in `cat,dog` or `15,16`. A name wins over the index that it spells."""
+    indices = []
+    for member in group.split(",") if isinstance(group, str) else group:
+        text = str(member).strip()
+        named = [index for index, name in enumerate(names or ()) if name == text and isinstance(member, str)]
+        if not named and not (text.isdecimal() and int(text) < (classes or math.inf)):
+            nearest = difflib.get_close_matches(text, names or (), n=1)
+            raise InputError(
+                f"--class-group: the model has no class '{text}'",
+                hint=nearest[0] if nearest else "the classes' indices, or their names with --names",
+            )
+        indices += named or [int(text)]
+    return indices

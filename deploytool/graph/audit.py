@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import onnx
 
-from deploytool.graph.flow import Flow, Step
+from deploytool.graph.flow import Flow, Step, as_written
+from deploytool.graph.methods import ATTRIBUTES, FUNCTION_NAMES
 from deploytool.spec.tensors import Precision, TensorInfo
 
 # Each operator's attributes for its score and IoU thresholds.
@@ -19,6 +21,7 @@ PLUGIN_ATTRIBUTES = {
     "BatchedNMSDynamic_TRT": ("scoreThreshold", "iouThreshold"),
     "TRTBatchedNMS": ("score_threshold", "iou_threshold"),
 }
+T = TypeVar("T")
 QUANTISED = {"DequantizeLinear", "QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"}
 
 
@@ -27,8 +30,7 @@ class NmsNode:
     op: str
     inside: tuple[str, ...]
     final: bool  # False when it only picks proposals for a later stage of the network
-    conf: float | None
-    iou: float | None
+    settings: Mapping[str, float | str]  # those that it shows, named as in the specification
 
 
 def find_nms(flow: Flow, outputs: Sequence[TensorInfo]) -> list[NmsNode]:
@@ -43,11 +45,11 @@ def find_nms(flow: Flow, outputs: Sequence[TensorInfo]) -> list[NmsNode]:
         refined = [output for output in outputs if step in behind_a_layer[output]]
         direct = [output for output in outputs if step in behind[output] and output not in refined]
         if direct or refined:
-            found.append(NmsNode(step.op, step.inside, _is_final(direct, refined), *_thresholds(flow, step)))
+            found.append(NmsNode(step.op, step.inside, _is_final(direct, refined), _settings(flow, step)))
     return found
 
 
-def agreed(values: Iterable[float | None]) -> float | None:
+def agreed(values: Iterable[T]) -> T | None:
     """The value, if all are the same one."""
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
@@ -84,15 +86,25 @@ def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bo
     return boxes_and_scores and not any(width(output) == 4 for output in refined)
 
 
-def _thresholds(flow: Flow, nms: Step) -> tuple[float | None, float | None]:
-    if nms.op in PLUGIN_ATTRIBUTES:
-        conf, iou = (
-            float(str(np.float32(value))) if isinstance(value, float) else None
-            for value in map(nms.attribute, PLUGIN_ATTRIBUTES[nms.op])
-        )
-        return conf, iou
-    if nms.op != "NonMaxSuppression":
-        return None, None
+def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
+    methods = {name: method for method, name in FUNCTION_NAMES.items()}
+    found: dict[str, float | str | None] = {}
+    if nms.op in methods:
+        found = {"nms": methods[nms.op], **{name: _number(nms, name) for name in ATTRIBUTES}}
+    elif nms.op in PLUGIN_ATTRIBUTES:
+        conf, iou = PLUGIN_ATTRIBUTES[nms.op]
+        found = {"nms": "hard", "conf": _number(nms, conf), "iou": _number(nms, iou)}
+    elif nms.op == "NonMaxSuppression":
+        found = {"nms": "hard", **_thresholds(flow, nms)}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _number(step: Step, attribute: str) -> float | None:
+    value = step.attribute(attribute)
+    return as_written(np.float32(value)) if isinstance(value, float) else None
+
+
+def _thresholds(flow: Flow, nms: Step) -> dict[str, float | None]:
     iou, conf = map(flow.scalar, (*nms.inputs, "", "", "")[3:5])
     if not conf:
         # PyTorch's NMS has no score threshold, so its exports filter with a comparison first.
@@ -100,4 +112,4 @@ def _thresholds(flow: Flow, nms: Step) -> tuple[float | None, float | None]:
             flow.scalar(step.inputs[1]) for step in flow.after_the_network(nms.inputs) if step.op == "Greater"
         ]
         conf = agreed(limit for limit in limits if limit is not None and 0 < limit < 1) or conf
-    return conf, iou
+    return {"conf": conf, "iou": iou}

@@ -3,8 +3,9 @@
 It alone knows about opsets and unique names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,37 +13,47 @@ import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import ArrayLike, DTypeLike
 
-LOWEST_OPSET = 11  # GatherElements, ScatterND, and a TopK whose order is defined
-AXES_BECOME_AN_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13, "ReduceMax": 18, "ReduceMin": 18}
-COMPARISONS = ("Equal", "Greater", "Less")
+DOMAIN = "deploytool"
+LOWEST_OPSET = 12  # Min on integers, GatherND over a batch, and constants that a function's caller sets
+AXES_BECOME_AN_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the other reductions follow at 18
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less")
+
+# Takes the iteration number and the state. Gives whether to go on, the new state, then rows to stack.
+LoopBody = Callable[..., Sequence["Value"]]
 
 
 class Builder:
+    """Adds nodes to a graph. Within `loop` and `call`, they go to the body that is being built."""
+
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = graph
+        self._scopes: list[tuple[gs.Graph, dict[tuple[Any, ...], Value]]] = [(graph, {})]
         self._taken = {name for part in (graph, *graph.subgraphs(recursive=True)) for name in _names(part)}
-        self._constants: dict[tuple[Any, ...], Value] = {}
-        self._count = 0
+        self._numbers = count()
 
     def fresh_name(self, stem: str) -> str:
-        while (name := f"deploytool/{stem}_{self._count}") in self._taken:
-            self._count += 1
-        self._count += 1
-        return name
+        names: Iterator[str] = (f"{DOMAIN}/{stem}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self._taken)
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> "Value":
-        array = np.asarray(values, dtype)
+        array, known = np.asarray(values, dtype), self._scopes[-1][1]
         key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._constants:
-            self._constants[key] = Value(self, gs.Constant(self.fresh_name("constant"), array), array.dtype)
-        return self._constants[key]
+        if key not in known:
+            known[key] = Value(self, gs.Constant(self.fresh_name("constant"), array), array.dtype)
+        return known[key]
 
     def node(
-        self, op: str, inputs: Sequence["Value"], dtypes: Sequence[DTypeLike], **attrs: Any
+        self,
+        op: str,
+        inputs: Sequence["Value"],
+        dtypes: Sequence[DTypeLike],
+        domain: str | None = None,
+        **attrs: Any,
     ) -> list["Value"]:
         name = self.fresh_name(op)
         outputs = [gs.Variable(f"{name}:{index}") for index in range(len(dtypes))]
-        self.graph.nodes.append(gs.Node(op, name, attrs, [value.tensor for value in inputs], outputs))
+        node = gs.Node(op, name, attrs, [value.tensor for value in inputs], outputs, domain)
+        self._scopes[-1][0].nodes.append(node)
         return [Value(self, tensor, np.dtype(dtype)) for tensor, dtype in zip(outputs, dtypes, strict=True)]
 
     def concat(self, values: Sequence["Value"], axis: int) -> "Value":
@@ -54,8 +65,58 @@ class Builder:
             return self.node("Split", [value, self.constant(sizes)], dtypes, axis=axis)
         return self.node("Split", [value], dtypes, axis=axis, split=list(sizes))
 
-    def zeros(self, shape: "Value") -> "Value":
-        return shape.apply("ConstantOfShape", dtype=np.float32)
+    def count_to(self, limit: "Value") -> "Value":
+        """0, 1, 2 and so on, below a limit of shape [1]."""
+        return self.constant(0).apply("Range", limit.pick(0, axis=0), 1)
+
+    def loop(self, most: "Value", go: "Value", state: Sequence["Value"], body: LoopBody) -> list["Value"]:
+        """Up to `most` iterations while the scalar `go` holds. Gives the last state, then stacked rows."""
+        graph = gs.Graph(name=self.fresh_name("body"), opset=self.graph.opset)
+        inputs = [
+            self._input(np.int64, []),
+            self._input(np.bool_, []),
+            *(self._input(each.dtype) for each in state),
+        ]
+        results = self._build(graph, inputs, lambda: body(inputs[0], *inputs[2:]))
+        for result in results:
+            result.tensor.dtype = result.dtype
+        return self.node("Loop", [most, go, *state], [result.dtype for result in results[1:]], body=graph)
+
+    def call(
+        self,
+        name: str,
+        inputs: Sequence["Value"],
+        settings: Mapping[str, float],
+        body: Callable[..., Sequence["Value"]],
+    ) -> list["Value"]:
+        """One node, defined by a function of that name. `body` gets the inputs, then the settings by name."""
+        function = gs.Function(name, DOMAIN, opset=self.graph.opset, attrs=dict.fromkeys(settings))
+        parameters = [self._input(each.dtype) for each in inputs]
+
+        def define() -> Sequence[Value]:
+            # The body reads the node's attributes, so what a graph viewer shows is what runs.
+            given = {
+                key: self.node("Constant", [], [np.float32], value_float=gs.Node.AttributeRef(key, float))[0]
+                for key in settings
+            }
+            return body(*parameters, given)
+
+        results = self._build(function, parameters, define)
+        self.graph.functions.append(function)
+        attributes = {key: float(value) for key, value in settings.items()}
+        return self.node(name, inputs, [result.dtype for result in results], DOMAIN, **attributes)
+
+    def _input(self, dtype: DTypeLike, shape: Sequence[int] | None = None) -> "Value":
+        return Value(self, gs.Variable(self.fresh_name("input"), np.dtype(dtype), shape), np.dtype(dtype))
+
+    def _build(
+        self, graph: gs.Graph, inputs: Sequence["Value"], body: Callable[[], Sequence["Value"]]
+    ) -> list["Value"]:
+        self._scopes.append((graph, {}))
+        results = [result if result.tensor.inputs else result.apply("Identity") for result in body()]
+        self._scopes.pop()
+        graph.inputs, graph.outputs = [each.tensor for each in inputs], [each.tensor for each in results]
+        return results
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +138,7 @@ class Value:
         return self._lift(other, np.int64)
 
     def _along(self, op: str, axes: Sequence[int], **attrs: Any) -> "Value":
-        if self.builder.graph.opset >= AXES_BECOME_AN_INPUT[op]:
+        if self.builder.graph.opset >= AXES_BECOME_AN_INPUT.get(op, 18):
             return self.apply(op, self._integers(axes), **attrs)
         return self.apply(op, axes=list(axes), **attrs)
 
@@ -86,6 +147,12 @@ class Value:
 
     def __sub__(self, other: "Operand") -> "Value":
         return self.apply("Sub", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self._lift(other) - self
+
+    def __neg__(self) -> "Value":
+        return self.apply("Neg")
 
     def __mul__(self, other: "Operand") -> "Value":
         return self.apply("Mul", other)
@@ -96,14 +163,29 @@ class Value:
     def __gt__(self, other: "Operand") -> "Value":
         return self.apply("Greater", other)
 
+    def __ge__(self, other: "Operand") -> "Value":
+        return self.apply("GreaterOrEqual", other)
+
     def __lt__(self, other: "Operand") -> "Value":
         return self.apply("Less", other)
 
     def __and__(self, other: "Value") -> "Value":
         return self.apply("And", other)
 
+    def __or__(self, other: "Value") -> "Value":
+        return self.apply("Or", other)
+
     def __invert__(self) -> "Value":
         return self.apply("Not")
+
+    def equals(self, other: "Operand") -> "Value":
+        return self.apply("Equal", other)
+
+    def minimum(self, other: "Operand") -> "Value":
+        return self.apply("Min", other)
+
+    def maximum(self, other: "Operand") -> "Value":
+        return self.apply("Max", other)
 
     def cast(self, dtype: DTypeLike) -> "Value":
         if self.dtype == dtype:
@@ -116,12 +198,18 @@ class Value:
     def sum(self, *axes: int, keep: bool = True) -> "Value":
         return self._along("ReduceSum", axes, keepdims=int(keep))
 
+    def product(self, *axes: int, keep: bool = True) -> "Value":
+        return self._along("ReduceProd", axes, keepdims=int(keep))
+
+    def min(self, *axes: int, keep: bool = True) -> "Value":
+        return self._along("ReduceMin", axes, keepdims=int(keep))
+
     def max(self, *axes: int, keep: bool = True) -> "Value":
         return self._along("ReduceMax", axes, keepdims=int(keep))
 
-    def argmax(self, axis: int, keep: bool = True) -> "Value":
+    def argmax(self, axis: int) -> "Value":
         """The first of equal values wins."""
-        return self.apply("ArgMax", dtype=np.int64, axis=axis, keepdims=int(keep))
+        return self.apply("ArgMax", dtype=np.int64, axis=axis)
 
     def top(self, count: "Operand") -> tuple["Value", "Value"]:
         """The largest along the last axis, falling, and their indices. Equal values keep their order."""
@@ -131,6 +219,10 @@ class Value:
     def shape(self) -> "Value":
         return self.apply("Shape", dtype=np.int64)
 
+    def size(self, axis: int) -> "Value":
+        """[1]."""
+        return self.shape().pick([axis], axis=0)
+
     def reshape(self, shape: "Operand") -> "Value":
         """As in ONNX, a 0 keeps the size of that axis."""
         return self.apply("Reshape", self._integers(shape))
@@ -138,23 +230,30 @@ class Value:
     def unsqueeze(self, axis: int) -> "Value":
         return self._along("Unsqueeze", [axis])
 
-    def swap_last_axes(self) -> "Value":
-        return self.apply("Transpose", perm=[0, 2, 1])
+    def transpose(self, *order: int) -> "Value":
+        return self.apply("Transpose", perm=list(order))
 
     def expand(self, shape: "Operand") -> "Value":
         return self.apply("Expand", self._integers(shape))
 
     def pick(self, indices: "Operand", axis: int) -> "Value":
-        """The same slices from every image."""
+        """NumPy's take."""
         return self.apply("Gather", self._integers(indices), axis=axis)
 
     def take(self, indices: "Value", axis: int) -> "Value":
         """NumPy's take_along_axis, without broadcasting."""
         return self.apply("GatherElements", indices, axis=axis)
 
-    def take_rows(self, indices: "Value", width: int) -> "Value":
+    def take_rows(self, indices: "Value") -> "Value":
         """[B,N,width] and indices [B,M] to [B,M,width]."""
-        return self.take(indices.unsqueeze(2).expand([1, 1, width]), axis=1)
+        return self.apply("GatherND", indices.unsqueeze(2), batch_dims=1)
+
+    def put(self, indices: "Value", values: "Value", axis: int = 0) -> "Value":
+        """NumPy's put_along_axis, on a copy."""
+        return self.apply("ScatterElements", indices, values, axis=axis)
+
+    def compress(self, condition: "Value") -> "Value":
+        return self.apply("Compress", condition, axis=0)
 
     def pad(self, widths: "Operand") -> "Value":
         """With zeros: the widths before each axis, then those after each."""

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from deploytool.errors import InputError
+from deploytool.graph.builder import DOMAIN
 
 MOST_STEPS = 1_000_000
 DEEPEST_NESTING = 64
@@ -37,6 +38,11 @@ class Step:
 
     def attribute(self, name: str) -> Any:
         return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else None
+
+
+def as_written(number: np.number[Any]) -> float:
+    """Through text, so that float32 0.45 is 0.45 and not 0.44999998."""
+    return float(str(number)) if number.dtype.kind == "f" else float(number)
 
 
 class Flow:
@@ -76,9 +82,7 @@ class Flow:
         tensor = self._constant(name)
         if tensor is None or np.prod(tensor.dims) != 1 or tensor.data_type == onnx.TensorProto.STRING:
             return None
-        # Through text, so that float32 0.45 is 0.45 and not 0.44999998.
-        value = onnx.numpy_helper.to_array(tensor).ravel()[0]
-        return float(str(value) if value.dtype.kind == "f" else value)
+        return as_written(onnx.numpy_helper.to_array(tensor).ravel()[0])
 
     def _constant(self, name: str) -> onnx.TensorProto | None:
         for _ in range(DEEPEST_NESTING):
@@ -124,7 +128,10 @@ class Flow:
             if not each.ref_attr_name or each.ref_attr_name in bound
         }
         bodies = [each.g for each in attributes.values() if each.type == onnx.AttributeProto.GRAPH]
-        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+        # Our own functions stand for one operator each, so they stay one step.
+        if node.domain != DOMAIN and (
+            function := self._functions.get((node.domain, node.op_type, node.overload))
+        ):
             local = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
             arguments = {each.name: each for each in function.attribute_proto} | attributes
             for inner in function.node:

@@ -3,19 +3,30 @@
 import numpy as np
 
 from deploytool.graph.builder import Value
-from deploytool.graph.select import Candidates, at_most
+from deploytool.graph.merge import merge
+from deploytool.graph.select import Candidates
+from deploytool.spec.suppression import Suppression
 
 
-def pack(survivors: Candidates, max_det: int) -> list[Value]:
+def finish(survivors: Candidates, spec: Suppression) -> list[Value]:
     """num_dets [B,1], boxes [B,K,4], scores [B,K] and classes [B,K], by falling score, padded with zeros."""
-    count = at_most(survivors.scores, max_det)
-    best = survivors.best(count)
+    best = survivors.best(spec.max_det)
+    if spec.merge_iou is not None:
+        best = merge(best, spec).best(spec.max_det)
     valid = best.scores > 0
-    missing = count.builder.constant([max_det]) - count
     flags = valid.cast(np.int32)
+    builder = valid.builder
+    missing = builder.constant([spec.max_det]) - best.scores.size(1) if best.rows is None else None
+
+    def padded(value: Value, after_each_axis: list[int]) -> Value:
+        widths = [0] * len(after_each_axis) + after_each_axis
+        return value.pad(
+            missing * widths if missing else [width * (spec.max_det - (best.rows or 0)) for width in widths]
+        )
+
     return [
         flags.sum(1),
-        best.boxes_xyxy.where(valid.unsqueeze(2)).pad(missing * [0, 0, 0, 0, 1, 0]),
-        best.scores.pad(missing * [0, 0, 0, 1]),
-        (best.classes.cast(np.int32) * flags).pad(missing * [0, 0, 0, 1]),
+        padded(best.boxes_xyxy.where(valid.unsqueeze(2)), [0, 1, 0]),
+        padded(best.scores, [0, 1]),
+        padded(best.classes.cast(np.int32) * flags, [0, 1]),
     ]

@@ -1,7 +1,7 @@
 """From a raw head to ranked candidates.
 
-Few anchors pass the threshold, so they are found in the head's own layout, in one pass over it.
-Only those are transposed, decoded and sorted.
+Few anchors pass the threshold. Where sizes may follow the data, those are found in one pass over the
+head in its own layout, and only they are transposed, decoded and sorted.
 """
 
 from dataclasses import dataclass
@@ -15,37 +15,54 @@ from deploytool.spec.suppression import Suppression
 
 
 @dataclass(frozen=True)
+class HeadFacts:
+    """What is known about a head's tensor when the graph is built."""
+
+    head: Head
+    anchors: int | None = None  # None when the image size is free
+    probabilities: bool = True  # scores are in 0..1, which lets most anchors be skipped unread
+
+
+@dataclass(frozen=True)
 class Candidates:
     """M rows per image. A row whose score is 0 is no candidate, and its box may hold anything."""
 
     boxes_xyxy: Value  # [B,M,4]
     scores: Value  # [B,M]
     classes: Value  # [B,M]
+    rows: int | None  # M, where it is fixed
 
-    def best(self, count: Value) -> "Candidates":
-        """The first `count` by falling score. Equal scores keep their order."""
-        scores, order = self.scores.top(count)
-        return Candidates(self.boxes_xyxy.take_rows(order, 4), scores, self.classes.take(order, axis=1))
+    def count(self, limit: int) -> Value:
+        """[1]: M, or `limit` if that is less."""
+        if self.rows is not None:
+            return self.scores.builder.constant([min(self.rows, limit)])
+        return self.scores.size(1).minimum(limit)
 
-
-def select(raw: Value, head: Head, spec: Suppression, probabilities: bool) -> Candidates:
-    """`probabilities` promises scores in 0..1, which lets most anchors be skipped unread."""
-    if probabilities:
-        channels = _promising_anchors(raw, head, spec.conf)
-    else:
-        channels = raw if head.channel_axis == 1 else raw.swap_last_axes()
-    boxes, scores = decode(channels, head, raw.builder)
-    low, high = raw.builder.split(boxes, [2, 2], axis=1)
-    # NaN or infinite for exactly the boxes that are inverted or not finite.
-    taint = (high - low).apply("Sqrt").sum(1)
-    offer = _every_class if spec.multi_label else _best_class
-    return offer(boxes.swap_last_axes(), scores, taint, head, spec)
+    def best(self, limit: int) -> "Candidates":
+        """Up to `limit` rows, by falling score. Equal scores keep their order."""
+        scores, order = self.scores.top(self.count(limit))
+        rows = self.rows and min(self.rows, limit)
+        return Candidates(self.boxes_xyxy.take_rows(order), scores, self.classes.take(order, axis=1), rows)
 
 
-def at_most(scores: Value, limit: int) -> Value:
-    """[1]: the number of rows in [B,M], or `limit` if that is fewer."""
-    # Min takes integers only from opset 12.
-    return scores.shape().pick([1], axis=0).cast(np.float32).apply("Min", limit).cast(np.int64)
+def select_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+    head = facts.head
+    channels = _promising_anchors(raw, head, spec.conf) if facts.probabilities else _channels_first(raw, head)
+    return _rank(channels, None, head, spec)
+
+
+def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+    channels = _channels_first(raw, facts.head)
+    if facts.anchors is None:
+        # Empty anchors, so that there are enough rows however small the image.
+        return _rank(
+            channels.pad([0, 0, 0, 0, 0, spec.max_candidates]), spec.max_candidates, facts.head, spec
+        )
+    return _rank(channels, facts.anchors, facts.head, spec)
+
+
+def _channels_first(raw: Value, head: Head) -> Value:
+    return raw if head.channel_axis == 1 else raw.transpose(0, 2, 1)
 
 
 def _promising_anchors(raw: Value, head: Head, conf: float) -> Value:
@@ -56,21 +73,25 @@ def _promising_anchors(raw: Value, head: Head, conf: float) -> Value:
     _, anchors = promising.top(_most_in_an_image(promising))
     if head.channel_axis == 1:
         return raw.take(anchors.unsqueeze(1).expand([1, head.channels, 1]), axis=2)
-    return raw.take_rows(anchors, head.channels).swap_last_axes()
+    return raw.take_rows(anchors).transpose(0, 2, 1)
 
 
 def _score_bound(raw: Value, head: Head) -> Value:
     """[B,N]: at least the best score of each anchor, or NaN."""
     if head.objectness:
         return raw.pick(BOX_CHANNELS, axis=head.channel_axis)
-    # A sum bounds the maximum, and as a MatMul it is five times as fast as ReduceMax.
+    # A sum bounds the maximum. A score of -inf must not hide the anchor's other classes.
+    return _weighted_sum(raw, np.arange(head.channels) >= BOX_CHANNELS, head.channel_axis).apply("Abs")
+
+
+def _weighted_sum(values: Value, weights: np.typing.NDArray[np.bool_], axis: int) -> Value:
+    """[B,N]. MatMul is five times as fast as a reduction."""
     # The weights are a matrix: with a vector, ONNX Runtime 1.32 fuses a preceding Transpose wrongly.
-    is_class = np.arange(head.channels) >= BOX_CHANNELS
-    if head.channel_axis == 1:
-        total = raw.builder.constant(is_class[None], np.float32).apply("MatMul", raw)
+    if axis == 1:
+        total = values.builder.constant(weights[None], np.float32).apply("MatMul", values)
     else:
-        total = raw.apply("MatMul", raw.builder.constant(is_class[:, None], np.float32))
-    return total.reshape([0, -1]).apply("Abs")  # a score of -inf must not hide the anchor's other classes
+        total = values.apply("MatMul", values.builder.constant(weights[:, None], np.float32))
+    return total.reshape([0, -1])
 
 
 def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
@@ -78,16 +99,35 @@ def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
     return flags.sum(1, keep=False).max(0).apply("Clip", 1, limit).cast(np.int64)
 
 
-def _best_class(boxes: Value, scores: Value, taint: Value, head: Head, spec: Suppression) -> Candidates:
-    best = scores.max(1, keep=False)
-    finite = (taint + scores.sum(1)).apply("Abs").reshape([0, -1]) < np.inf
-    offered = Candidates(boxes, best.where(finite & (best > spec.conf)), scores.argmax(1, keep=False))
-    return offered.best(at_most(best, spec.max_candidates))
+def _rank(channels: Value, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
+    boxes, scores = decode(channels, head, channels.builder)
+    low, high = channels.builder.split(boxes, [2, 2], axis=1)
+    size = high - low
+    # NaN or infinite for exactly the boxes that are not well formed.
+    usable = (size.apply("Sqrt") + size * size).sum(1) < np.inf
+    if spec.min_area:
+        usable = usable & (size.product(1) >= spec.min_area)
+    offer = _every_class if spec.multi_label else _best_class
+    return offer(boxes.transpose(0, 2, 1), scores, usable, anchors, head, spec)
 
 
-def _every_class(boxes: Value, scores: Value, taint: Value, head: Head, spec: Suppression) -> Candidates:
+def _best_class(
+    boxes: Value, scores: Value, usable: Value, anchors: int | None, head: Head, spec: Suppression
+) -> Candidates:
+    classes = scores.argmax(1)
+    best = scores.take(classes, axis=1)
+    best = best.where(usable & (best > spec.conf)).reshape([0, -1])
+    finite = _weighted_sum(scores, np.ones(head.classes, np.bool_), axis=1).apply("Abs") < np.inf
+    return Candidates(boxes, best.where(finite), classes.reshape([0, -1]), anchors).best(spec.max_candidates)
+
+
+def _every_class(
+    boxes: Value, scores: Value, usable: Value, anchors: int | None, head: Head, spec: Suppression
+) -> Candidates:
     # Anchor by anchor, so that ties go to the lower anchor and then the lower class.
-    flat = (scores + taint * 0).swap_last_axes().reshape([0, -1])
+    flat = (scores * usable.cast(np.float32)).transpose(0, 2, 1).reshape([0, -1])
     offered = (flat > spec.conf) & (flat < np.inf)
-    best, pair = flat.where(offered).top(_most_in_an_image(offered.cast(np.float32), spec.max_candidates))
-    return Candidates(boxes.take_rows(pair / head.classes, 4), best, pair.apply("Mod", head.classes))
+    rows = anchors and min(anchors * head.classes, spec.max_candidates)
+    count = [rows] if rows else _most_in_an_image(offered.cast(np.float32), spec.max_candidates)
+    best, pair = flat.where(offered).top(count)
+    return Candidates(boxes.take_rows(pair / head.classes), best, pair.apply("Mod", head.classes), rows)

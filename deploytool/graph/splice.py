@@ -6,15 +6,17 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from deploytool.graph.builder import LOWEST_OPSET, Builder, Value
+from deploytool.graph.builder import DOMAIN, LOWEST_OPSET, Builder, Value
 from deploytool.graph.opset import opset_of, with_opset
-from deploytool.graph.targets import onnxruntime
+from deploytool.graph.select import HeadFacts
+from deploytool.graph.targets import onnxruntime, portable
 from deploytool.spec.contract import METADATA_KEY, Contract, Target
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import OUTPUT_NAMES
 
-TARGETS = {"onnxruntime": onnxruntime.lower}
+TARGETS = {"onnxruntime": onnxruntime.lower, "portable": portable.lower}
+FIRST_IR_WITH_FUNCTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,7 @@ class Spliced:
 
 
 def splice(
-    source: onnx.ModelProto,
-    output: str,
-    head: Head,
-    spec: Suppression,
-    target: Target,
-    probabilities: bool = True,
+    source: onnx.ModelProto, output: str, facts: HeadFacts, target: Target, spec: Suppression
 ) -> Spliced:
     """Replaces the model's outputs by the detections in `output`. The source is left as it is."""
     graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
@@ -40,7 +37,7 @@ def splice(
     _free_output_names(builder)
 
     raw = Value(builder, tensor, np.dtype(tensor.dtype)).cast(np.float32)
-    results = TARGETS[target](raw, head, spec, probabilities)
+    results = TARGETS[target](raw, facts, spec)
     batch, rows = _batch_size(graph), spec.max_det
     shapes = [[batch, 1], [batch, rows, 4], [batch, rows], [batch, rows]]
     for result, name, shape in zip(results, OUTPUT_NAMES, shapes, strict=True):
@@ -49,21 +46,19 @@ def splice(
 
     model = gs.export_onnx(graph.cleanup(recurse_subgraphs=False, recurse_functions=False))
     _carry_over(source, model)
-    return Spliced(model, head, spec, raw.tensor.name)
+    return Spliced(model, facts.head, spec, raw.tensor.name)
 
 
-def postprocessing_alone(
-    head: Head, spec: Suppression, target: Target, opset: int, probabilities: bool = True
-) -> Spliced:
+def postprocessing_alone(facts: HeadFacts, target: Target, spec: Suppression, opset: int) -> Spliced:
     """A model that takes the raw head as its input, `head`."""
-    shape: list[int | str] = ["batch", "anchors"]
-    shape.insert(head.channel_axis, head.channels)
+    shape: list[int | str] = ["batch", facts.anchors or "anchors"]
+    shape.insert(facts.head.channel_axis, facts.head.channels)
     raw = onnx.helper.make_tensor_value_info("head", onnx.TensorProto.FLOAT, shape)
     empty = onnx.helper.make_model_gen_version(
         onnx.helper.make_graph([], "postprocessing", [raw], [raw]),
         opset_imports=[onnx.helper.make_opsetid("", opset)],
     )
-    return splice(empty, "head", head, spec, target, probabilities)
+    return splice(empty, "head", facts, target, spec)
 
 
 def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
@@ -92,5 +87,8 @@ def _carry_over(source: onnx.ModelProto, model: onnx.ModelProto) -> None:
     )
     model.metadata_props.extend(source.metadata_props)
     model.graph.metadata_props.extend(source.graph.metadata_props)
+    ours = [function for function in model.functions if function.domain == DOMAIN]
     del model.functions[:]
-    model.functions.extend(source.functions)
+    model.functions.extend([*source.functions, *ours])
+    if ours:
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from deploytool.data.names import read_names
+from deploytool.data.names import class_indices, read_names
 from deploytool.errors import InputError
 from deploytool.heads.families import usual_preset
 from deploytool.runtimes.model import Model
@@ -28,6 +28,11 @@ class Settings:
     names: tuple[str, ...] | None
     origins: Mapping[str, str]
 
+    def given(self) -> dict[str, Any]:
+        """The values that the user stated."""
+        values = {**self.suppression.model_dump(), "preprocess": self.preprocess, "names": self.names}
+        return {name: value for name, value in values.items() if self.origins.get(name) == "given"}
+
 
 def settle(
     request: Request,
@@ -37,9 +42,9 @@ def settle(
     found: Sequence[Layer] = (),
 ) -> Settings:
     """The user's values win, then the contract's, those `found` in the model, its maker's, the defaults."""
-    notes = read_notes(model.metadata)
+    notes, given = read_notes(model.metadata), _given(request)
     layers: list[Layer] = [
-        ("given", given_settings(request)),
+        ("given", given),
         ("contract", contract_settings(contract)),
         *found,
         ("metadata", {"names": notes.names}),
@@ -60,15 +65,20 @@ def settle(
             f"but as {head.name} the output of '{model.label}' has {head.classes} classes",
             hint="--names with one name per class, or another --head",
         )
-    return Settings(_validated(values, request), preprocess, names, origins)
+    if request.class_group:
+        values["class_group"] = [
+            class_indices(group, names, head.classes if head else None) for group in request.class_group
+        ]
+        origins["class_group"] = "given"
+    return Settings(_validated(values, origins), preprocess, names, origins)
 
 
-def given_settings(request: Request) -> dict[str, Any]:
-    extras = {
+def _given(request: Request) -> dict[str, Any]:
+    return {
+        **request.suppression,
         "preprocess": PRESETS[request.preprocess] if request.preprocess else None,
         "names": None if request.names is None else read_names(request.names),
     }
-    return {**request.suppression, **{name: value for name, value in extras.items() if value is not None}}
 
 
 def contract_settings(contract: Contract | None) -> dict[str, Any]:
@@ -77,12 +87,16 @@ def contract_settings(contract: Contract | None) -> dict[str, Any]:
     return {**contract.suppression.model_dump(), "preprocess": contract.preprocess, "names": contract.names}
 
 
-def _validated(values: Mapping[str, Any], request: Request) -> Suppression:
+def _validated(values: Mapping[str, Any], origins: Mapping[str, str]) -> Suppression:
     try:
         suppression = Suppression(**values)
     except ValidationError as error:
         field, message = complaint(error)
-        raise InputError(f"the model's own {field} {message}", hint=f"give {flag(field)}") from error
-    if idle := sorted(suppression.idle_fields() & request.suppression.keys()):
-        raise InputError(f"{flag(idle[0])} has no effect with --nms {suppression.nms}", hint="leave it out")
+        raise InputError(
+            f"{flag(field)} ({origins[field]}) {message}", hint=f"another {flag(field)}"
+        ) from error
+    for name, reason in suppression.idle_fields().items():
+        # Stating that something is off asks for no effect.
+        if origins.get(name) == "given" and getattr(suppression, name) is not False:
+            raise InputError(f"{flag(name)} has no effect {reason}", hint="leave it out")
     return suppression

@@ -1,6 +1,7 @@
 """What a model is: its head, and whether NMS is missing, present or not needed."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -21,12 +22,8 @@ MOST_QUERIES = 1000
 class NmsState:
     status: Literal["missing", "present", "not-needed"]
     evidence: tuple[str, ...]
-    conf: float | None = None  # as found in the graph
-    iou: float | None = None
+    settings: Mapping[str, float | str] = field(default_factory=dict)  # as found in the graph
     nodes: tuple[NmsNode, ...] = ()
-
-    def thresholds(self) -> dict[str, float]:
-        return {name: value for name, value in (("conf", self.conf), ("iou", self.iou)) if value is not None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +45,10 @@ def nms_in_graph(model: Model) -> NmsState:
     evidence = tuple(dict.fromkeys(map(_describe, nodes)))
     if not final:
         return NmsState("missing", evidence or ("no NMS operator feeds an output",), nodes=nodes)
-    conf, iou = agreed(node.conf for node in final), agreed(node.iou for node in final)
-    return NmsState("present", evidence, conf, iou, nodes)
+    shared = {name: agreed(node.settings.get(name) for node in final) for name in final[0].settings}
+    return NmsState(
+        "present", evidence, {name: value for name, value in shared.items() if value is not None}, nodes
+    )
 
 
 def survey(model: Model, shape: InputShape, family: Family | None) -> Survey:

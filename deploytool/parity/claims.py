@@ -7,7 +7,7 @@ from typing import Any
 
 from deploytool.boxes.outputs import read_final
 from deploytool.errors import InputError
-from deploytool.heads.settings import Layer, Settings, contract_settings, given_settings, settle
+from deploytool.heads.settings import Layer, Settings, contract_settings, settle
 from deploytool.heads.survey import Survey
 from deploytool.parity.results import Finding
 from deploytool.spec.contract import Contract, read_contract
@@ -23,7 +23,7 @@ EXPORT_AGAIN = "export the model again with the settings that you expect"
 class Claims:
     settings: Settings
     contract: Contract | None
-    in_graph: Mapping[str, float]
+    in_graph: Mapping[str, float | str]
     lacks_nms: bool
     findings: tuple[Finding, ...]
 
@@ -55,14 +55,19 @@ def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
         ]
     else:
         _require_thresholds(model.label, settings)
-        findings = [*_against_the_user(contract, request), *_against_the_graph(settings, in_graph)]
+        findings = [
+            *_against_the_user(contract, settings, request.head),
+            *_against_the_graph(settings, in_graph),
+        ]
         if contract and reference.reading:
             findings += _against_the_reference(contract.head, reference.reading.head)
+    if not findings:
+        settings.suppression.require_sense()
     return Claims(settings, contract, in_graph, lacks_nms, tuple(findings))
 
 
-def _found_in_graph(candidate: Survey) -> dict[str, float]:
-    found = candidate.nms.thresholds()
+def _found_in_graph(candidate: Survey) -> dict[str, float | str]:
+    found = dict(candidate.nms.settings)
     images = read_final(candidate.probed) if candidate.model.flow and not candidate.reading else None
     if images and images[0].capacity:
         found["max_det"] = images[0].capacity
@@ -78,21 +83,24 @@ def _require_thresholds(label: str, settings: Settings) -> None:
         )
 
 
-def _against_the_user(contract: Contract | None, request: Request) -> Iterator[Finding]:
+def _against_the_user(contract: Contract | None, settings: Settings, head: str | None) -> Iterator[Finding]:
     if contract is None:
         return
     declared: dict[str, Any] = {**contract_settings(contract), "head": contract.head.name}
-    for name, expected in {**given_settings(request), "head": request.head}.items():
-        if expected is not None and declared[name] is not None and expected != declared[name]:
+    for name, expected in {**settings.given(), "head": head}.items():
+        if expected not in (None, declared[name]) and (name, declared[name]) != ("names", None):
             message = f"{flag(name)} expects {expected!s:.100}, but the contract says {declared[name]!s:.100}"
             yield Finding("contract-differs", message, EXPORT_AGAIN)
 
 
-def _against_the_graph(settings: Settings, in_graph: Mapping[str, float]) -> Iterator[Finding]:
+def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) -> Iterator[Finding]:
     for name, value in in_graph.items():
         expected = getattr(settings.suppression, name)
         # Wide enough for a threshold that was stored in half precision.
-        if not math.isclose(value, expected, rel_tol=0 if name == "max_det" else 5e-4):
+        close = (
+            isinstance(value, float) and expected is not None and math.isclose(value, expected, rel_tol=5e-4)
+        )
+        if value != expected and not close:
             message = (
                 f"{flag(name)} should be {expected} ({settings.origins[name]}), but the graph has {value}"
             )

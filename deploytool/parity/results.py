@@ -82,7 +82,7 @@ class Comparison:
     tolerances: Tolerances
     settings: Settings
     declared: Mapping[str, object]  # by the contract
-    in_graph: Mapping[str, float]
+    in_graph: Mapping[str, float | str]
     observed_in_reference: Observed
     observed_in_candidate: Observed
     counts: Counts

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Floats, Indices, iou
+from deploytool.boxes.geometry import Floats, Indices, blocks, iou
 from deploytool.boxes.matching import match
+from deploytool.boxes.suppress import groups
+from deploytool.boxes.validity import is_valid_suppression, on_a_limit
 from deploytool.parity.results import Box, Counts, Drift, ImageDifference, Observed
-from deploytool.parity.validity import highest_overlap, is_valid_suppression, on_a_limit
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
@@ -65,7 +66,7 @@ class Tally:
         anchors: Anchors | None,
     ) -> tuple[Detections, Detections]:
         spec, tolerances = self.spec, self.tolerances
-        if anchors is None:
+        if anchors is None or spec.merge_iou is not None:
             return (
                 missing[~on_a_limit(missing, actual, spec, tolerances)],
                 extra[~on_a_limit(extra, expected, spec, tolerances)],
@@ -84,8 +85,19 @@ class Tally:
     def _observe(self, observed: Observed, detections: Detections) -> None:
         observed.lowest_score = _extreme(min, observed.lowest_score, detections.scores)
         if len(detections):
-            observed.highest_iou = max(observed.highest_iou or 0, highest_overlap(detections, self.spec))
+            observed.highest_iou = max(observed.highest_iou or 0, _highest_overlap(detections, self.spec))
         observed.most_boxes = max(observed.most_boxes, len(detections))
+
+
+def _highest_overlap(detections: Detections, spec: Suppression) -> float:
+    """The highest IoU between two boxes that compete."""
+    boxes, group, order = detections.boxes_xyxy, groups(detections.classes, spec), np.arange(len(detections))
+    highest = 0.0
+    for block in blocks(len(boxes), len(boxes)):
+        rows, columns = np.nonzero((group[block, None] == group) & (order[block, None] < order))
+        overlap = iou(boxes[block][rows], boxes[columns], spec.pixel_offset)
+        highest = max(highest, float(np.nanmax(overlap, initial=0)))
+    return highest
 
 
 def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values: Floats) -> float | None:

@@ -1,6 +1,7 @@
 """What `export` proves before it writes anything."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
 import numpy as np
 import onnx
@@ -9,8 +10,9 @@ from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats
-from deploytool.boxes.outputs import Outputs, read_final
+from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
+from deploytool.boxes.validity import is_valid_suppression
 from deploytool.errors import CheckFailedError, InputError
 from deploytool.graph.splice import Spliced
 from deploytool.heads.probe import probe_tensor
@@ -19,7 +21,7 @@ from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import BOX_CHANNELS, Head
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import Precision, bracketed
-from deploytool.spec.tolerances import TOLERANCES
+from deploytool.spec.tolerances import LAST_BITS, TOLERANCES
 
 CROWD = 400
 WOKEN_ANCHORS = 50
@@ -92,16 +94,23 @@ def _same_head(expected: Anchors, actual: Anchors, precision: Precision) -> bool
 
 def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) -> int:
     results = read_final(outputs) or []
-    expected = [postprocess(anchors, spliced.spec) for anchors in decode_batch(raw, spliced.head)]
-    if len(results) != len(expected) or not all(
-        result.detections.same_as(boxes) and not result.layout_defects
-        for result, boxes in zip(results, expected, strict=True)
-    ):
+    images = decode_batch(raw, spliced.head)
+    if len(results) != len(images) or not all(map(_conforms, results, images, repeat(spliced.spec))):
         raise CheckFailedError(
             "the spliced nodes do not give the reference's boxes, so nothing was written",
             hint="report this as a bug in deploytool, with your version of onnxruntime",
         )
-    return sum(map(len, expected))
+    return sum(len(result.detections) for result in results)
+
+
+def _conforms(result: FinalBoxes, anchors: Anchors, spec: Suppression) -> bool:
+    if result.layout_defects:
+        return False
+    actual, expected = result.detections, postprocess(anchors, spec)
+    if spec.nms in ("hard", "none"):
+        return actual.same_as(expected)
+    # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
+    return actual.same_as(expected, LAST_BITS.score) or is_valid_suppression(actual, anchors, spec, LAST_BITS)
 
 
 def _crowded_head(head: Head, conf: float) -> Floats:

@@ -1,6 +1,6 @@
 """`export`: convert, splice, check, write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -12,6 +12,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of
+from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import embed_contract, postprocessing_alone, splice
 from deploytool.heads.evidence import are_probabilities
 from deploytool.heads.families import family_named
@@ -19,7 +20,7 @@ from deploytool.heads.probe import choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
-from deploytool.release.check import check_postprocessing, check_whole_model
+from deploytool.release.check import CROWD, check_postprocessing, check_whole_model
 from deploytool.release.conversion import Dynamic, as_onnx, other_shapes, runs_on
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.sources import open_models
@@ -70,6 +71,7 @@ def export(
     surveyed = survey(converted, shape, family_named(request.head))
     reading = _reading(surveyed)
     settings = settle(request, converted, reading.head)
+    settings.suppression.require_sense()
     contract = Contract(
         target=target,
         head=reading.head,
@@ -79,12 +81,8 @@ def export(
         names=settings.names,
         source_sha256=sha256(source.files),
     )
-    probabilities = are_probabilities(
-        channels_first(surveyed.probed[reading.output], reading.head)[:, BOX_CHANNELS:]
-    )
-    splice_with = partial(
-        splice, converted.proto, reading.output, reading.head, target=target, probabilities=probabilities
-    )
+    facts = _facts(surveyed, reading)
+    splice_with = partial(splice, converted.proto, reading.output, facts, target)
     spliced = splice_with(settings.suppression)
     embed_contract(spliced.model, contract)
 
@@ -94,7 +92,7 @@ def export(
         shape.dims,
         *(dims for dims in other_shapes(converted, shape) if dynamic or runs_on(original, dims)),
     ]
-    alone = postprocessing_alone(reading.head, spliced.spec, target, opset_of(spliced.model), probabilities)
+    alone = postprocessing_alone(replace(facts, anchors=CROWD), target, spliced.spec, opset_of(spliced.model))
     boxes = check_whole_model(original, spliced, splice_with, shapes) + check_postprocessing(alone)
     write_atomically(path, spliced.model.SerializeToString(deterministic=True))
     return Export(
@@ -123,6 +121,14 @@ def _reading(surveyed: Survey) -> Reading:
             hint="export from the model that it was made from",
         )
     return surveyed.reading
+
+
+def _facts(surveyed: Survey, reading: Reading) -> HeadFacts:
+    channels = channels_first(surveyed.probed[reading.output], reading.head)
+    fixed = all(isinstance(size, int) for size in surveyed.model.input.shape[1:] or ["unknown"])
+    return HeadFacts(
+        reading.head, channels.shape[2] if fixed else None, are_probabilities(channels[:, BOX_CHANNELS:])
+    )
 
 
 def _refuse_second_nms(model: Model, nms: NmsState) -> None:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings
-from deploytool.reports.text import facts, plain, table
+from deploytool.reports.text import as_flags, facts, plain, setting, table
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.tensors import bracketed
@@ -42,7 +42,7 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         ("NMS", plain(nms.status, STATUS_STYLES[nms.status])),
         *(("", f"- {line}") for line in nms.evidence),
     ]
-    rows += [("", f"- {flag(name)} {value:g}") for name, value in nms.thresholds().items()]
+    rows += [("", f"- {as_flags(nms.settings)}")] if nms.settings else []
     if found.contract:
         rows.append(("contract", _contract(found.contract)))
     if found.reading:
@@ -91,28 +91,16 @@ def _head_rows(reading: Reading) -> list[Row]:
 
 
 def _setting_rows(settings: Settings) -> Iterator[tuple[str, object, str]]:
-    suppression = settings.suppression
-    values = {**suppression.model_dump(exclude=suppression.idle_fields()), "preprocess": settings.preprocess}
+    values = {**settings.suppression.in_effect(), "preprocess": settings.preprocess}
     if settings.names:
         values["names"] = _names(settings.names)
     for name, value in values.items():
-        yield (
-            flag(name),
-            {True: "yes", False: "no"}[value] if isinstance(value, bool) else value,
-            settings.origins[name],
-        )
+        yield flag(name), setting(value), settings.origins[name]
 
 
 def _contract(contract: Contract) -> str:
-    suppression = contract.suppression
-    values = suppression.model_dump(exclude=suppression.idle_fields())
-    flags = " ".join(
-        flag(name) + ("" if value is True else f" {value}")
-        for name, value in values.items()
-        if value is not False
-    )
     head = f"{contract.head.name}, {contract.head.classes} classes, for {contract.target}"
-    return f"{head}\n{flags}\n{contract.preprocess}"
+    return f"{head}\n{as_flags(contract.suppression.in_effect())}\n{contract.preprocess}"
 
 
 def _names(names: tuple[str, ...]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from deploytool.parity.results import Box, Comparison, Run, Verdict
-from deploytool.reports.text import facts, number, plain, table
+from deploytool.reports.text import as_flags, facts, number, plain, table
 from deploytool.spec.frozen import flag
 
 IMAGES_SHOWN = 5
@@ -38,16 +38,11 @@ def verdict_report(verdict: Verdict) -> Iterator[RenderableType]:
 
 def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
     settings, counts, drift = comparison.settings, comparison.counts, comparison.drift
-    spec, worst = settings.suppression, (drift.score, drift.box_px, drift.lowest_iou)
-    rules = [
-        spec.nms,
-        "agnostic" if spec.agnostic else "per class",
-        "multi-label" if spec.multi_label else "best class",
-    ]
+    worst = (drift.score, drift.box_px, drift.lowest_iou)
     yield facts(
         [
             ("candidate", _run(comparison.candidate)),
-            ("expected NMS", ", ".join(rules)),
+            ("expected", as_flags(settings.suppression.in_effect())),
             ("preprocess", f"{settings.preprocess} ({settings.origins['preprocess']})"),
             ("tolerances", comparison.precision),
             ("drift", "score {}, box {} px, lowest IoU {}".format(*map(number, worst))),

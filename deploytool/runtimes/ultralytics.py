@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from deploytool.boxes.detections import Detections
 from deploytool.errors import InputError
 from deploytool.runtimes.pytorch import TorchModel, foreign_code
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import RARE, Suppression
 
 # Left to itself, Ultralytics goes online, installs packages and logs to standard output.
 QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
@@ -55,7 +55,7 @@ class UltralyticsModel(TorchModel):
         return network  # type: ignore[no-any-return]
 
     def makers_postprocessing(self, raw: NDArray[Any], spec: Suppression) -> Detections | None:
-        if spec.nms != "hard":
+        if spec.nms != "hard" or spec.in_effect().keys() & RARE:
             return None
         with foreign_code("Ultralytics' post-processing failed", hint="pip install --upgrade ultralytics"):
             (rows,) = importlib.import_module("ultralytics.utils.nms").non_max_suppression(

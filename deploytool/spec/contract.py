@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 LARGEST_SIDE = 16_384
 
 Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
-Target = Literal["onnxruntime"]
+Target = Literal["onnxruntime", "portable"]
 
 
 class Contract(Frozen):

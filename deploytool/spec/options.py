@@ -33,6 +33,15 @@ class Options(ModelOptions, total=False):
     max_candidates: int | None
     agnostic: bool | None
     multi_label: bool | None
+    class_group: Sequence[str | Sequence[str | int]] | None
+    diou_beta: float | None
+    sigma: float | None
+    small_box: float | None
+    small_box_iou: float | None
+    pixel_offset: bool | None
+    min_area: float | None
+    merge_iou: float | None
+    merge_ratio: float | None
 
 
 class Request(Frozen):
@@ -43,6 +52,7 @@ class Request(Frozen):
     preprocess: str | None = None
     input_shape: tuple[Side, Side, Side, Side] | None = None
     weights: Path | None = None
+    class_group: tuple[str | tuple[str | int, ...], ...] = ()  # as written: names or indices
     suppression: Mapping[str, Any] = Field(default_factory=dict)
 
     @field_validator("preprocess")
@@ -67,7 +77,9 @@ class Request(Frozen):
 
 def parse_options(options: Mapping[str, Any]) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
-    settings = {name: given.pop(name) for name in Suppression.model_fields if name in given}
+    settings = {
+        name: given.pop(name) for name in Suppression.model_fields if name in given and name != "class_group"
+    }
     try:
         return Request(**given, suppression=Suppression(**settings).model_dump(include=set(settings)))
     except ValidationError as error:

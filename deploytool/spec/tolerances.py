@@ -19,3 +19,6 @@ TOLERANCES: dict[Precision, Tolerances] = {
     "fp16": Tolerances(score=0.015, box_px=1.5, box_share=0.01, iou=0.02, excused_share=0.05),
     "int8": Tolerances(score=0.1, box_px=4, box_share=0.05, iou=0.08, excused_share=0.2),
 }
+
+# Between two implementations of one specification that are given the very same head.
+LAST_BITS = Tolerances(score=1e-5, box_px=0, box_share=0, iou=1e-6, excused_share=0)

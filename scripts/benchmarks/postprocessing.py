@@ -14,6 +14,7 @@ from benchmarks import ANCHORS, CLASSES, CONFS, IOU
 from deploytool.boxes.geometry import Floats
 from deploytool.data.batches import stream
 from deploytool.data.images import find_images
+from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import YOLOV8
 from deploytool.reports.text import show, table
@@ -48,7 +49,7 @@ def on_onnxruntime(model: bytes, threads: int, count: Callable[[Any], int]) -> C
 
 
 def ours(spec: Suppression, threads: int) -> Contender:
-    model = postprocessing_alone(HEAD, spec, "onnxruntime", opset=17).model
+    model = postprocessing_alone(HeadFacts(HEAD, ANCHORS), "onnxruntime", spec, opset=17).model
     return on_onnxruntime(model.SerializeToString(), threads, lambda num_dets: int(num_dets[0, 0]))
 
 

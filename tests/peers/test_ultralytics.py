@@ -94,7 +94,7 @@ def test_their_raw_export_is_recognised_without_metadata(checkpoint, scenes, tmp
 def test_their_embedded_nms_is_found_and_verified(checkpoint, scenes, tmp_path):
     theirs = their_export(checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6)
     nms = deploytool.inspect(theirs).nms
-    assert (nms.status, nms.conf, nms.iou) == ("present", 0.2, 0.6)
+    assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.2, 0.6)
     assert deploytool.verify(f"ultralytics:{checkpoint}", theirs, scenes).passed
     with pytest.raises(deploytool.InputError, match="already has NMS"):
         deploytool.export(theirs, tmp_path / "out.onnx")
@@ -120,5 +120,5 @@ def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
     )
     torch.onnx.export(model.eval(), (torch.rand(1, 3, SIDE, SIDE),), tmp_path / "m.onnx", dynamo=False)
     nms = deploytool.inspect(tmp_path / "m.onnx").nms
-    assert (nms.status, nms.conf, nms.iou) == ("present", 0.05, 0.5)
+    assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.05, 0.5)
     assert {node.final for node in nms.nodes} == {False, True}

@@ -1,36 +1,37 @@
-"""The `onnxruntime` target: `NonMaxSuppression`, with sizes that follow the data."""
+"""The `onnxruntime` target: sizes follow the data, and plain hard NMS is `NonMaxSuppression`."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from deploytool.graph.builder import Value
-from deploytool.graph.pack import pack
-from deploytool.graph.select import Candidates, select
-from deploytool.spec.head import Head
+from deploytool.graph.methods import competing_groups, suppress
+from deploytool.graph.pack import finish
+from deploytool.graph.rounds import suppress_in_rounds
+from deploytool.graph.select import Candidates, HeadFacts, select_by_data
 from deploytool.spec.suppression import Suppression
 
 
-def lower(raw: Value, head: Head, spec: Suppression, probabilities: bool) -> list[Value]:
-    candidates = select(raw, head, spec, probabilities)
-    if spec.nms == "hard":
-        candidates = _hard_nms(candidates, head.classes, spec)
-    return pack(candidates, spec.max_det)
+def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
+    candidates = select_by_data(raw, facts, spec)
+    if spec.nms == "hard" and spec.small_box is None and not spec.pixel_offset:
+        candidates = _standard_operator(candidates, facts.head.classes, spec)
+    elif spec.nms != "none":
+        candidates = suppress(candidates, facts.head.classes, spec, suppress_in_rounds)
+    return finish(candidates, spec)
 
 
-def _hard_nms(ranked: Candidates, classes: int, spec: Suppression) -> Candidates:
-    builder = ranked.scores.builder
+def _standard_operator(ranked: Candidates, classes: int, spec: Suppression) -> Candidates:
     scores = ranked.scores.unsqueeze(1)
-    if not spec.agnostic:
-        # A row of scores per class. Shifting boxes by class instead would cost coordinate precision.
-        rows = builder.zeros(scores.shape() * [1, classes, 1])
-        scores = rows.apply("ScatterElements", ranked.classes.unsqueeze(1), scores, axis=1)
-    limit = builder.constant([spec.max_det])
+    group, groups = competing_groups(ranked.classes, classes, spec)
+    if groups > 1:
+        # A row of scores per group. Shifting boxes by class instead would cost coordinate precision.
+        rows = (scores.shape() * [1, groups, 1]).apply("ConstantOfShape", dtype=np.float32)
+        scores = rows.put(group.unsqueeze(1), scores, axis=1)
+    limit = scores.builder.constant([spec.max_det])
     selected = ranked.boxes_xyxy.apply(
         "NonMaxSuppression", scores, limit, [spec.iou], [spec.conf], dtype=np.int64
     )
     image_and_row = selected.pick([0, 2], axis=1)
     kept = ranked.scores.apply("GatherND", image_and_row)
-    return replace(
-        ranked, scores=builder.zeros(ranked.scores.shape()).apply("ScatterND", image_and_row, kept)
-    )
+    return replace(ranked, scores=(ranked.scores * 0).apply("ScatterND", image_and_row, kept))

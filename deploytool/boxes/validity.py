@@ -1,0 +1,113 @@
+"""Whether rounding explains a difference between two runs.
+
+Rounding can flip a box that sits on a threshold, and one flip can cascade. So differences are excused
+only where the output is still a valid suppression of the reference's candidates, within tolerance.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploytool.boxes.closeness import close_boxes, score_slack
+from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.geometry import Floats, Indices, Mask, area
+from deploytool.boxes.suppress import decay, groups, offers
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tolerances import Tolerances
+
+
+@dataclass(eq=False)
+class _Pool:
+    """Everything that rounding could make a candidate, and the range that each one's score may be in."""
+
+    entries: Detections
+    offer: Indices  # entries with the same value are one anchor's tied classes, of which it offers one
+    low: Floats  # 0 for an entry that need not be a candidate at all
+    high: Floats
+
+    def best_certain_score(self) -> float:
+        starts = np.flatnonzero(np.diff(self.offer, prepend=-1))
+        return float(np.minimum.reduceat(self.low, starts).max()) if len(starts) else 0
+
+
+def is_valid_suppression(
+    output: Detections, anchors: Anchors, spec: Suppression, tolerances: Tolerances
+) -> bool:
+    """Replays suppression with the output's own choices. Each must have been possible at its turn.
+
+    The output is one from before merging, whose boxes are still the candidates' own.
+    """
+    if len(output) > spec.max_det or output.defects():
+        return False
+    pool = _pool(anchors, spec, tolerances)
+    entries, group = pool.entries, groups(pool.entries.classes, spec)
+    for row in np.argsort(-output.scores, kind="stable"):
+        box, score = output.boxes_xyxy[row], output.scores[row]
+        fitting = np.flatnonzero(
+            (entries.classes == output.classes[row]) & (pool.low <= score) & (score <= pool.high)
+        )
+        fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box, tolerances)]
+        if not len(fitting) or score < pool.best_certain_score() or score < spec.conf * (1 - 1e-3):
+            return False
+        entry = fitting[np.abs(entries.boxes_xyxy[fitting] - box).sum(1).argmin()]
+        rivals = np.flatnonzero(group == group[entry])
+        least, most = _decay_range(box, entries.boxes_xyxy[rivals], spec, tolerances)
+        pool.low[rivals] *= least
+        pool.high[rivals] *= most
+        used = pool.offer == pool.offer[entry]
+        pool.low[used] = pool.high[used] = 0
+    return len(output) == spec.max_det or pool.best_certain_score() <= spec.conf
+
+
+def on_a_limit(unmatched: Detections, other: Detections, spec: Suppression, tolerances: Tolerances) -> Mask:
+    """All that final boxes alone can excuse: a score on the threshold, or at the end of a full list."""
+    slack = score_slack(unmatched.scores, tolerances)
+    on_threshold = np.abs(unmatched.scores - spec.conf) <= slack
+    if len(other) < spec.max_det:
+        return np.asarray(on_threshold)
+    return np.asarray(on_threshold | (np.abs(unmatched.scores - other.scores.min()) <= 2 * slack))
+
+
+def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
+    conf = max(0, spec.conf - float(score_slack(spec.conf, tolerances)))
+    anchor, kind = offers(anchors, spec.model_copy(update={"conf": conf, "multi_label": True, "min_area": 0}))
+    if not spec.multi_label:
+        rows, row = np.unique(anchor, return_inverse=True)
+        scores = anchors.scores[rows]
+        best = np.where(np.isfinite(scores).all(1), scores.max(1), np.nan)[row]
+        tied = anchors.scores[anchor, kind] >= best - 2 * score_slack(best, tolerances)
+        anchor, kind = anchor[tied], kind[tied]
+    entries = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
+    slack = score_slack(entries.scores, tolerances)
+    low, high = np.maximum(entries.scores - slack, 0), entries.scores + slack
+
+    if spec.min_area:
+        margin = np.float32(tolerances.box_px) * np.array([-1, -1, 1, 1], np.float32)
+        smallest = np.maximum(
+            entries.boxes_xyxy[:, 2:] - entries.boxes_xyxy[:, :2] - 2 * tolerances.box_px, 0
+        )
+        low[smallest.prod(1) < spec.min_area] = 0
+        high[area(entries.boxes_xyxy + margin) < spec.min_area] = 0
+
+    offer = np.arange(len(entries)) if spec.multi_label else anchor
+    starts = np.flatnonzero(np.diff(offer, prepend=-1))
+    if len(starts) > spec.max_candidates:
+        # In for certain when too few others can outrank it, and out for certain when enough must.
+        may_outrank = np.sort(np.maximum.reduceat(high, starts))[-spec.max_candidates - 1]
+        must_outrank = np.sort(np.minimum.reduceat(low, starts))[-spec.max_candidates]
+        low[low <= may_outrank] = 0
+        high[high < must_outrank] = 0
+    return _Pool(entries, offer, low, high)
+
+
+def _decay_range(
+    box: Floats, others: Floats, spec: Suppression, tolerances: Tolerances
+) -> tuple[Floats, Floats]:
+    variants = [spec]
+    if spec.small_box is not None:
+        limits = (spec.small_box - tolerances.box_px, spec.small_box + tolerances.box_px)
+        variants = [spec.model_copy(update={"small_box": limit}) for limit in limits]
+    factors = [
+        decay(box, others, each, nudge) for each in variants for nudge in (-tolerances.iou, tolerances.iou)
+    ]
+    return np.min(factors, axis=0), np.max(factors, axis=0)

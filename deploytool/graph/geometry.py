@@ -1,0 +1,60 @@
+"""Box geometry as graph nodes, in the reference's order of operations so that both round alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploytool.boxes.geometry import TINY
+from deploytool.graph.builder import Value
+
+FIELD_ROWS = (2, 2, 1, 1)
+TABLE_ROWS = sum(FIELD_ROWS)
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The first axis of each field holds its components. The other axes broadcast."""
+
+    low: Value
+    high: Value
+    area: Value
+    group: Value
+
+    @classmethod
+    def of(cls, table: Value) -> "Boxes":
+        return cls(*table.builder.split(table, FIELD_ROWS, axis=0))
+
+    def shorter_side(self) -> Value:
+        return (self.high - self.low).min(0)
+
+
+def box_table(boxes_xyxy: Value, scores: Value, groups: Value, pixel_offset: bool) -> Value:
+    """[6,B,M]: the fields of `Boxes`, in one tensor so that one gather picks them all."""
+    builder = scores.builder
+    corners = boxes_xyxy.transpose(2, 0, 1).where(scores > 0)  # a NaN in an unused row would spread
+    low, high = builder.split(corners, [2, 2], axis=0)
+    area = _area(high - low, pixel_offset).maximum(TINY)
+    return builder.concat([corners, area, groups.cast(np.float32).unsqueeze(0)], axis=0)
+
+
+def iou(a: Boxes, b: Boxes, pixel_offset: bool) -> Value:
+    """0 between boxes of different groups."""
+    shared = _area(a.high.minimum(b.high) - a.low.maximum(b.low), pixel_offset)
+    return shared / (a.area + b.area - shared) * a.group.equals(b.group).cast(np.float32)
+
+
+def centre_penalty(a: Boxes, b: Boxes) -> Value:
+    """The squared distance of the centres over the squared diagonal of the enclosing box."""
+    distance = (a.low + a.high) * 0.5 - (b.low + b.high) * 0.5
+    diagonal = a.high.maximum(b.high) - a.low.minimum(b.low)
+    return _squared_length(distance) / (_squared_length(diagonal) + TINY)
+
+
+def _area(size: Value, pixel_offset: bool) -> Value:
+    width, height = size.builder.split((size + 1 if pixel_offset else size).apply("Relu"), [1, 1], axis=0)
+    return width * height
+
+
+def _squared_length(pair: Value) -> Value:
+    x, y = pair.builder.split(pair * pair, [1, 1], axis=0)
+    return x + y

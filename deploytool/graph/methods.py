@@ -1,0 +1,79 @@
+"""The suppression methods as graph nodes, and the named function that holds each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deploytool.graph.builder import Value
+from deploytool.graph.geometry import Boxes, box_table, centre_penalty, iou
+from deploytool.graph.select import Candidates
+from deploytool.spec.suppression import Method, Suppression
+
+FUNCTION_NAMES: dict[Method, str] = {
+    "hard": "HardNMS",
+    "diou": "DIoUNMS",
+    "soft-linear": "SoftNMSLinear",
+    "soft-gaussian": "SoftNMSGaussian",
+}
+ATTRIBUTES = ("conf", "iou", "diou_beta", "sigma", "small_box", "small_box_iou")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How emitted boxes act on the others."""
+
+    spec: Suppression
+    settings: Mapping[str, Value]
+
+    @property
+    def conf(self) -> Value:
+        return self.settings["conf"]
+
+    def influence(self, emitted: Boxes, others: Boxes) -> Value:
+        """In 0..1, and 0 exactly where the other box is left alone."""
+        overlap = iou(emitted, others, self.spec.pixel_offset)
+        if self.spec.nms == "soft-gaussian":
+            return overlap
+        measure, threshold = overlap, self.settings["iou"]
+        if self.spec.nms == "diou":
+            penalty = centre_penalty(emitted, others)
+            # Pow is by far the slowest node here, and nearly everyone has a power of 1.
+            measure = overlap - (
+                penalty.apply("Pow", self.settings["diou_beta"]) if "diou_beta" in self.settings else penalty
+            )
+        if self.spec.small_box is not None:
+            small = emitted.shorter_side().maximum(others.shorter_side()) < self.settings["small_box"]
+            threshold = self.settings["small_box_iou"].where(small, threshold)
+        above = (measure > threshold).cast(np.float32)
+        return overlap * above if self.spec.nms == "soft-linear" else above
+
+    def decay(self, influence: Value, axis: int) -> Value:
+        """What the boxes emitted along `axis` together multiply each score by."""
+        if self.spec.nms == "soft-gaussian":
+            return ((influence * influence).sum(axis, keep=False) / -self.settings["sigma"]).apply("Exp")
+        if self.spec.nms == "soft-linear":
+            return (1 - influence).product(axis, keep=False)
+        return 1 - influence.sum(axis, keep=False).minimum(1)
+
+
+# From the table of boxes [7,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
+Algorithm = Callable[[Value, Value, Rule], Value]
+
+
+def competing_groups(classes: Value, count: int, spec: Suppression) -> tuple[Value, int]:
+    """Each row's group, and how many groups there are."""
+    table = spec.group_of_each_class(count)
+    groups = max(table) + 1
+    return (classes if groups == count else classes.builder.constant(table).pick(classes, axis=0)), groups
+
+
+def suppress(ranked: Candidates, classes: int, spec: Suppression, algorithm: Algorithm) -> Candidates:
+    def body(boxes: Value, scores: Value, groups: Value, settings: Mapping[str, Value]) -> list[Value]:
+        return [algorithm(box_table(boxes, scores, groups, spec.pixel_offset), scores, Rule(spec, settings))]
+
+    unused = {*spec.idle_fields(), *(["diou_beta"] if spec.diou_beta == 1 else [])}
+    settings = spec.model_dump(include=set(ATTRIBUTES) - unused, exclude_none=True)
+    inputs = [ranked.boxes_xyxy, ranked.scores, competing_groups(ranked.classes, classes, spec)[0]]
+    (scores,) = ranked.scores.builder.call(FUNCTION_NAMES[spec.nms], inputs, settings, body)
+    return replace(ranked, scores=scores)
