@@ -1,0 +1,50 @@
+"""The memory that post-processing adds, at a batch of 8 with 3840 candidates each. Linux only."""
+
+import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from benchmarks import ANCHORS, METHODS
+from benchmarks.contenders import HEAD, session_for, spliced_part
+from deploytool.reports.text import show, table
+from deploytool.spec.contract import Target
+from deploytool.spec.suppression import Suppression
+
+
+def megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def added_by(model: bytes, spread: int) -> float:
+    """Every anchor passes, all in one class. `spread` is the side of the square that holds their centres."""
+    rng = np.random.default_rng(0)
+    head = np.full((8, HEAD.channels, ANCHORS), 1e-6, np.float32)
+    for channel, (low, high) in enumerate([(0, spread), (0, spread), (20, 60), (20, 60), (0.3, 1)]):
+        head[:, channel] = rng.uniform(low, high, (8, ANCHORS))
+    before = megabytes("VmRSS")
+    session_for(model, threads=1)(head)
+    return megabytes("VmHWM") - before
+
+
+def in_a_fresh_process(model: bytes, spread: int) -> float:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(added_by, model, spread).result()
+
+
+def main() -> None:
+    rows = []
+    for method in METHODS:
+        models = [spliced_part(Suppression(nms=method), target) for target in get_args(Target)]
+        worst = [max(in_a_fresh_process(model, spread) for spread in (10, 5000)) for model in models]
+        rows.append([method, *(f"{value:.0f}" for value in worst)])
+    show(
+        ["MB added, the worse of one cluster and scattered boxes", table(["method", *get_args(Target)], rows)]
+    )
+
+
+if __name__ == "__main__":
+    main()
