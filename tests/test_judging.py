@@ -82,6 +82,12 @@ def test_a_dropped_box_is_not_excused_where_it_should_have_decayed():
     assert judged(rows, rows[:1], nms="soft-gaussian") == (1, 0, 0)
 
 
+@pytest.mark.parametrize(("right", "verdict"), [(150, (0, 0, 3)), (160, (1, 2, 0))])
+def test_a_merge_is_excused_only_on_its_threshold(right, verdict):
+    rows = [(0, 0, 100, 100, 0.9, 0), (0, 0, right, 100, 0.8, 0)]
+    assert judged(rows, rows, nms="none", merge_iou=0.66 if right == 150 else 0.5) == verdict
+
+
 @settings(max_examples=500)
 @given(raw_heads(), specs())
 def test_rounding_noise_is_never_a_difference(case, spec):

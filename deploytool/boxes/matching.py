@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Detections
@@ -45,6 +44,10 @@ def _alike(expected: Detections, actual: Detections, tolerances: Tolerances) -> 
 
 def _assign(rows: Indices, columns: Indices, overlap: Floats) -> Indices:
     """Which of the given pairs make the best one-to-one matching."""
+    if not len(rows):
+        return rows
+    from scipy.optimize import linear_sum_assignment  # slow to load, and seldom needed
+
     (row_ids, row), (column_ids, column) = (np.unique(ids, return_inverse=True) for ids in (rows, columns))
     pair = np.full((len(row_ids), len(column_ids)), -1)
     pair[row, column] = np.arange(len(rows))
@@ -53,3 +56,7 @@ def _assign(rows: Indices, columns: Indices, overlap: Floats) -> Indices:
     worth[row, column] = len(row_ids) + 1 + np.nan_to_num(overlap).astype(np.float64)
     chosen = pair[linear_sum_assignment(worth, maximize=True)]
     return np.asarray(chosen[chosen >= 0])
+
+
+def unmatched(detections: Detections, matched: Indices) -> Detections:
+    return detections[np.setdiff1d(np.arange(len(detections)), matched)]

@@ -42,11 +42,8 @@ def groups(classes: Indices, spec: Suppression) -> Indices:
     return result
 
 
-def decay(emitted: Floats, others: Floats, spec: Suppression, nudge: float = 0) -> Floats:
-    """What an emitted box multiplies its competitors' scores by. `nudge` is added to every overlap."""
-    overlap = iou(emitted, others, spec.pixel_offset)
-    if nudge:
-        overlap = np.clip(overlap + f32(nudge), 0, 1)
+def decay(emitted: Floats, others: Floats, spec: Suppression, overlap: Floats) -> Floats:
+    """What an emitted box multiplies its competitors' scores by, given its IoU with each."""
     threshold = np.full_like(overlap, spec.iou)
     if spec.small_box is not None:
         threshold[np.maximum(sides(emitted).min(), sides(others).min(-1)) < f32(spec.small_box)] = (
@@ -80,7 +77,8 @@ def suppress(ranked: Detections, spec: Suppression) -> Detections:
         emitted.append(best)
         remaining = remaining[remaining != best]
         rivals = remaining[group[remaining] == group[best]]
-        scores[rivals] *= decay(boxes[best], boxes[rivals], spec)
+        overlap = iou(boxes[best], boxes[rivals], spec.pixel_offset)
+        scores[rivals] *= decay(boxes[best], boxes[rivals], spec, overlap)
         remaining = remaining[scores[remaining] > f32(spec.conf)]
     return Detections(boxes, scores, ranked.classes)[np.array(emitted, np.intp)]
 

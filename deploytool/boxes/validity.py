@@ -1,7 +1,7 @@
-"""Whether rounding explains a difference between two runs.
+"""Whether an output is a valid suppression of a head, within tolerance.
 
-Rounding can flip a box that sits on a threshold, and one flip can cascade. So differences are excused
-only where the output is still a valid suppression of the reference's candidates, within tolerance.
+Rounding can flip a box that sits on a threshold, and one flip can cascade. The boxes then differ from the
+reference's, but every choice that led to them was still a possible one.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 
 from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Floats, Indices, Mask, area
+from deploytool.boxes.geometry import Floats, Indices, area, iou, sides
 from deploytool.boxes.suppress import decay, groups, offers
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
@@ -59,15 +59,6 @@ def is_valid_suppression(
     return len(output) == spec.max_det or pool.best_certain_score() <= spec.conf
 
 
-def on_a_limit(unmatched: Detections, other: Detections, spec: Suppression, tolerances: Tolerances) -> Mask:
-    """All that final boxes alone can excuse: a score on the threshold, or at the end of a full list."""
-    slack = score_slack(unmatched.scores, tolerances)
-    on_threshold = np.abs(unmatched.scores - spec.conf) <= slack
-    if len(other) < spec.max_det:
-        return np.asarray(on_threshold)
-    return np.asarray(on_threshold | (np.abs(unmatched.scores - other.scores.min()) <= 2 * slack))
-
-
 def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
     conf = max(0, spec.conf - float(score_slack(spec.conf, tolerances)))
     anchor, kind = offers(anchors, spec.model_copy(update={"conf": conf, "multi_label": True, "min_area": 0}))
@@ -83,9 +74,7 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
 
     if spec.min_area:
         margin = np.float32(tolerances.box_px) * np.array([-1, -1, 1, 1], np.float32)
-        smallest = np.maximum(
-            entries.boxes_xyxy[:, 2:] - entries.boxes_xyxy[:, :2] - 2 * tolerances.box_px, 0
-        )
+        smallest = np.maximum(sides(entries.boxes_xyxy) - 2 * tolerances.box_px, 0)
         low[smallest.prod(1) < spec.min_area] = 0
         high[area(entries.boxes_xyxy + margin) < spec.min_area] = 0
 
@@ -107,7 +96,9 @@ def _decay_range(
     if spec.small_box is not None:
         limits = (spec.small_box - tolerances.box_px, spec.small_box + tolerances.box_px)
         variants = [spec.model_copy(update={"small_box": limit}) for limit in limits]
-    factors = [
-        decay(box, others, each, nudge) for each in variants for nudge in (-tolerances.iou, tolerances.iou)
-    ]
+    # The same shift of a corner moves a small box's overlaps further than a large one's.
+    drift = tolerances.iou + tolerances.box_px / 3 / np.maximum(sides(others).min(1), 1)
+    overlap = iou(box, others, spec.pixel_offset)
+    extremes = np.clip(overlap - drift, 0, 1), np.minimum(overlap + drift, 1)
+    factors = [decay(box, others, each, extreme) for each in variants for extreme in extremes]
     return np.min(factors, axis=0), np.max(factors, axis=0)

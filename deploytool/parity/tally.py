@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Floats, Indices, blocks, iou
-from deploytool.boxes.matching import match
+from deploytool.boxes.excuses import unexcused
+from deploytool.boxes.geometry import Floats, blocks, iou
+from deploytool.boxes.matching import match, unmatched
 from deploytool.boxes.suppress import groups
-from deploytool.boxes.validity import is_valid_suppression, on_a_limit
 from deploytool.parity.results import Box, Counts, Drift, ImageDifference, Observed
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
@@ -30,10 +30,10 @@ class Tally:
         self._observe(self.reference, expected)
         self._observe(self.candidate, actual)
 
-        missing, extra = _without(expected, pairs.expected), _without(actual, pairs.actual)
-        unmatched = len(missing) + len(extra)
-        if unmatched and self.may_excuse:
-            missing, extra = self._unexcused(missing, extra, expected, actual, anchors)
+        missing, extra = unmatched(expected, pairs.expected), unmatched(actual, pairs.actual)
+        differing = len(missing) + len(extra)
+        if differing and self.may_excuse:
+            missing, extra = unexcused(expected, actual, anchors, self.spec, self.tolerances)
 
         counts = self.counts
         counts.reference += len(expected)
@@ -41,7 +41,7 @@ class Tally:
         counts.matched += len(pairs.iou)
         counts.missing += len(missing)
         counts.extra += len(extra)
-        counts.excused += unmatched - len(missing) - len(extra)
+        counts.excused += differing - len(missing) - len(extra)
         if len(missing) or len(extra):
             counts.differing_images += 1
             difference = ImageDifference(
@@ -56,25 +56,6 @@ class Tally:
             self.worst = sorted([*self.worst, difference], key=lambda each: -each.missing - each.extra)[
                 :WORST_IMAGES
             ]
-
-    def _unexcused(
-        self,
-        missing: Detections,
-        extra: Detections,
-        expected: Detections,
-        actual: Detections,
-        anchors: Anchors | None,
-    ) -> tuple[Detections, Detections]:
-        spec, tolerances = self.spec, self.tolerances
-        if anchors is None or spec.merge_iou is not None:
-            return (
-                missing[~on_a_limit(missing, actual, spec, tolerances)],
-                extra[~on_a_limit(extra, expected, spec, tolerances)],
-            )
-        # The reference's side too: if it has its own decoding, ours is trusted only where it explains that.
-        if all(is_valid_suppression(side, anchors, spec, tolerances) for side in (actual, expected)):
-            return missing[:0], extra[:0]
-        return missing, extra
 
     def _note_drift(self, expected: Detections, actual: Detections, overlap: Floats) -> None:
         drift = self.drift
@@ -105,14 +86,10 @@ def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values:
     return pick(numbers) if numbers else None
 
 
-def _without(detections: Detections, rows: Indices) -> Detections:
-    return detections[np.setdiff1d(np.arange(len(detections)), rows)]
-
-
-def _best(unmatched: Detections, other_side: Detections) -> Box | None:
-    if not len(unmatched):
+def _best(boxes: Detections, other_side: Detections) -> Box | None:
+    if not len(boxes):
         return None
-    row = unmatched.scores.argmax()
-    box = unmatched.boxes_xyxy[row]
+    row = boxes.scores.argmax()
+    box = boxes.boxes_xyxy[row]
     nearest = float(iou(box, other_side.boxes_xyxy).max(initial=0))
-    return Box(tuple(box.tolist()), float(unmatched.scores[row]), int(unmatched.classes[row]), nearest)
+    return Box(tuple(box.tolist()), float(boxes.scores[row]), int(boxes.classes[row]), nearest)

@@ -9,10 +9,10 @@ import onnx
 from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
+from deploytool.boxes.excuses import unexcused
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
-from deploytool.boxes.validity import is_valid_suppression
 from deploytool.errors import CheckFailedError, InputError
 from deploytool.graph.splice import Spliced
 from deploytool.heads.probe import probe_tensor
@@ -110,7 +110,7 @@ def _conforms(result: FinalBoxes, anchors: Anchors, spec: Suppression) -> bool:
     if spec.nms in ("hard", "none"):
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
-    return actual.same_as(expected, LAST_BITS.score) or is_valid_suppression(actual, anchors, spec, LAST_BITS)
+    return not any(map(len, unexcused(expected, actual, anchors, spec, LAST_BITS)))
 
 
 def _crowded_head(head: Head, conf: float) -> Floats:
