@@ -103,6 +103,14 @@ def test_a_lookalike_is_refused_with_its_reason(cli, tmp_path, layout, reason):
     assert cli("export", model, "-o", tmp_path / "out.onnx").refused(reason)
 
 
+def test_a_decoded_yolox_gets_its_own_preprocessing(tmp_path):
+    def with_exp(head):
+        return as_yolov5(torch.cat([head[:, :2], (head[:, 2:4] + 1e-6).log().exp(), head[:, 4:]], 1))
+
+    found = deploytool.inspect(to_onnx(Then(with_exp), tmp_path / "m.onnx"))
+    assert (found.reading.head.name, found.preprocess.channels) == ("yolox-decoded", "bgr")
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_nms_is_found_wherever_it_is(tmp_path, place):
     graph, functions, evidence = PLACES[place]

@@ -52,7 +52,7 @@ class Predictions:
 
     def class_name(self, index: int) -> str:
         names = self.settings.names or ()
-        return names[index] if index < len(names) else str(index)
+        return names[index] if index < len(names) else f"#{index}"
 
 
 def predict(

@@ -69,7 +69,7 @@ def to_document(predictions: Predictions) -> dict[str, Any]:
                         "xyxy": _rounded(box),
                         "score": round(score, 6),
                         "class_index": kind,
-                        "name": predictions.class_name(kind),
+                        "name": predictions.class_name(kind) if predictions.settings.names else None,
                     }
                     for box, score, kind in _rows(image)
                 ],

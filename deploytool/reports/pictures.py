@@ -23,8 +23,8 @@ def picture(image: ImagePrediction, class_name: Callable[[int], str]) -> bytes:
     pixels = read_bgr(image.file.path)
     canvas = _drawn(pixels, image.detections, class_name)
     if image.before is not None:
-        left = _captioned(_drawn(pixels, image.before, class_name), "before NMS", len(image.before))
-        right = _captioned(canvas, "after NMS", len(image.detections))
+        left = captioned(_drawn(pixels, image.before, class_name), "before NMS", len(image.before))
+        right = captioned(canvas, "after NMS", len(image.detections))
         canvas = np.hstack([left, np.full((len(left), 8, 3), 255, np.uint8), right])
     return cv2.imencode(".png", canvas)[1].tobytes()
 
@@ -38,11 +38,13 @@ def _drawn(pixels: Pixels, detections: Detections, class_name: Callable[[int], s
     for row in reversed(range(len(detections))):  # the best go on top
         cv2.rectangle(canvas, corners[row][:2], corners[row][2:], _colour(classes[row]), weight)
     for row, copies in reversed(_stacks(detections)):
-        left, top, right, _ = corners[row]
+        left, top, right, bottom = corners[row]
         text = f"{class_name(classes[row])} {scores[row]:.2f}" + (f" x{copies}" if copies > 1 else "")
         (width, height), descent = cv2.getTextSize(text, FONT, FONT_SCALE * weight, weight)
         if width <= 4 * (right - left):
-            left, top = max(0, min(left, canvas.shape[1] - width)), max(top, height + descent)
+            left = max(0, min(left, canvas.shape[1] - width))
+            if top < height + descent:  # no room above: below a small box, inside a large one
+                top = height + descent + (bottom if bottom - top < 4 * height else top)
             cv2.rectangle(
                 canvas, (left, top - height - descent), (left + width, top), _colour(classes[row]), cv2.FILLED
             )
@@ -65,7 +67,7 @@ def _stacks(ranked: Detections) -> list[tuple[int, int]]:
     return stacks
 
 
-def _captioned(panel: Pixels, title: str, boxes: int) -> Pixels:
+def captioned(panel: Pixels, title: str, boxes: int) -> Pixels:
     bar = np.full((BAR, panel.shape[1], 3), 255, np.uint8)
     text = f"{title}: {boxes} {'box' if boxes == 1 else 'boxes'}"
     cv2.putText(bar, text, (6, BAR - 9), FONT, 0.6, (0, 0, 0), 1, cv2.LINE_AA)
