@@ -136,7 +136,9 @@ def test_weights_of_another_model(export, tmp_path):
     assert export(FACTORY, "--config", CONFIG, "--weights", tmp_path / "other.pt").refused("do not fit")
 
 
-def test_the_source_is_not_overwritten(cli, raw, tmp_path):
+def test_no_input_is_overwritten(cli, raw, tmp_path):
+    (tmp_path / "labels").write_text("a\nb\nc")
+    assert cli("export", raw, "--names", tmp_path / "labels", "-o", tmp_path / "labels").refused("overwrite")
     (tmp_path / "link.onnx").symlink_to(raw)
     assert cli("export", raw, "-o", tmp_path / "link.onnx").refused("overwrite an input")
 

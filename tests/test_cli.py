@@ -77,6 +77,8 @@ def test_flags_win_over_a_table_and_a_table_over_the_top(cli, raw, tmp_path):
         ("max-det = 2.5", "not a valid integer"),
         ("max-det = 2\nmax_det = 3", "twice"),
         ("conf = 2", "--conf"),
+        ('[names]\n0 = "a"', "has a table"),
+        ('names = ["crane, bird", "b"]', "2 class names"),
     ],
 )
 def test_a_wrong_config(cli, raw, tmp_path, text, phrase):

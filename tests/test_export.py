@@ -191,12 +191,13 @@ def test_an_exported_program(agrees, scenes, out, tmp_path):
     [
         ([], [1, 3, 256, 256]),
         (["--dynamic"], ["batch", 3, "height", "width"]),
+        (["--input-shape", "4,3,256,320"], [4, 3, 256, 320]),
         (["--dynamic", "size"], [1, 3, "height", "width"]),
         (["--dynamic", "batch", "--opset", 22], ["batch", 3, 256, 256]),
     ],
 )
 def test_a_factory(cli, agrees, out, flags, shape):
-    assert cli("export", "models.detector:Detector", "--config", CONFIG, "-o", out, *flags).status == 0
+    assert cli("export", *flags, "models.detector:Detector", "--config", CONFIG, "-o", out).status == 0
     assert input_shape(out) == shape
     assert agrees(out)
 

@@ -52,6 +52,15 @@ def corners(head):
     return torch.cat([head[:, :2] - head[:, 2:4] / 2, head[:, :2] + head[:, 2:4] / 2, head[:, 4:]], 1)
 
 
+def with_background(head):
+    return torch.cat([head[:, :4], 1 - head[:, 4:].sum(1, keepdim=True).clamp(max=1), head[:, 4:]], 1)
+
+
+def like_retinanet(head):
+    sizes = (head[:, 2:4] + 1e-6).log().exp()
+    return torch.cat([head[:, :2], sizes, head[:, 4:].clamp(min=0.002)], 1).transpose(1, 2)
+
+
 def test_a_yolov8_head_is_recognised_without_names(cli, raw, tmp_path):
     found = cli("inspect", edited(raw, tmp_path / "m.onnx", anonymous), "--json").json
     assert found["schema_version"] == 1
@@ -93,8 +102,22 @@ def test_layouts_are_told_apart(tmp_path, layout, name, classes):
         (lambda head: head[:, [1, 0, 3, 2, 4, 5, 6]], "y came before x"),
         (lambda head: torch.cat([head, (head[:, 4:5].sin() + head[:, 4:5].cos()) / 2], 1), "oriented"),
         (lambda head: (head, head + 0), "could be the head"),
+        (with_background, "background class"),
+        (like_retinanet, "--head yolov8-transposed"),
     ],
-    ids=["v8 transposed", "v5 transposed", "xyxy", "0..1", "logits", "keypoints", "yx", "angle", "two heads"],
+    ids=[
+        "v8 transposed",
+        "v5 transposed",
+        "xyxy",
+        "0..1",
+        "logits",
+        "keypoints",
+        "yx",
+        "angle",
+        "two heads",
+        "ssd",
+        "retinanet",
+    ],
 )
 def test_a_lookalike_is_refused_with_its_reason(cli, tmp_path, layout, reason):
     model = to_onnx(Then(layout), tmp_path / "m.onnx")
@@ -183,7 +206,9 @@ def test_a_topk_filter_still_needs_nms(tmp_path):
     def best_rows(head):
         scores, classes = head[:, 4:].max(1, keepdim=True)
         rows = torch.cat([corners(head)[:, :4], scores, classes.float()], 1)
-        return rows.gather(2, scores.topk(100).indices.expand(-1, 6, -1)).transpose(1, 2)
+        for count in (200, 100):
+            rows = rows.gather(2, rows[:, 4:5].topk(count).indices.expand(-1, 6, -1))
+        return rows.transpose(1, 2)
 
     assert deploytool.inspect(to_onnx(Then(best_rows), tmp_path / "m.onnx")).nms.status == "missing"
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deploytool
+from deploytool.runtimes.ort import OnnxModel
 from tests.builders import (
     CONFIG,
     FACTORY,
@@ -16,6 +17,7 @@ from tests.builders import (
     edited,
     to_onnx,
     with_contract,
+    with_metadata,
     without_metadata,
 )
 
@@ -134,7 +136,9 @@ def test_a_candidate_that_serves_only_the_first_image_of_a_batch(cli, raw, scene
     deploytool.export(
         to_onnx(first_only, tmp_path / "m.onnx", dynamic_axes={"images": {0: "n"}}), tmp_path / "out.onnx"
     )
-    assert codes(cli("verify", raw, tmp_path / "out.onnx", "--images", scenes, "--json")) == {"boxes-differ"}
+    arguments = ["verify", raw, tmp_path / "out.onnx", "--images", scenes, "--json"]
+    assert codes(cli(*arguments)) == {"boxes-differ"}
+    assert cli(*arguments, "--input-shape", "1,3,256,256").status == 0
 
 
 def test_without_a_contract_the_graph_gives_the_settings(cli, raw, scenes, tmp_path):
@@ -238,3 +242,72 @@ def test_progress_is_reported(raw, exported, scenes):
     seen = []
     deploytool.verify(raw, [exported], scenes, progress=lambda *step: seen.append(step))
     assert seen == [(4, 18), (8, 18), (12, 18), (16, 18), (18, 18)]
+
+
+def test_an_iou_of_1_is_no_nms_unless_asked_for(cli, raw, scenes, tmp_path):
+    deploytool.export(raw, tmp_path / "m.onnx", iou=1)
+    arguments = ["verify", raw, tmp_path / "m.onnx", "--images", scenes, "--json"]
+    assert codes(cli(*arguments)) == {"nms-missing"}
+    assert cli(*arguments, "--iou", 1).status == 0
+
+
+def test_a_stricter_filter_in_front_of_the_nms_is_found(cli, raw, exported, scenes, tmp_path):
+    def tighten(model):
+        step = next(node for node in model.graph.node if node.op_type == "Greater")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.2505), "tighter"))
+        step.input[1] = "tighter"
+
+    assert codes(
+        cli("verify", raw, edited(exported, tmp_path / "m.onnx", tighten), "--images", scenes, "--json")
+    ) == {"graph-differs"}
+
+
+def test_excuses_that_lean_one_way_are_a_shifted_threshold(scenes, tmp_path):
+    def squeezed(lowest):
+        """Scores so close together that every fifth box or so lies between the two thresholds."""
+
+        def function(head):
+            scores = head[:, 4:]
+            return torch.cat(
+                [head[:, :4], torch.where(scores > 0.85, scores, (scores > 0.3) * (lowest + scores / 500))], 1
+            )
+
+        return to_onnx(Then(function), tmp_path / f"{lowest}.onnx")
+
+    deploytool.export(squeezed(0.245), tmp_path / "out.onnx")
+    (comparison,) = deploytool.verify(
+        squeezed(0.255), tmp_path / "out.onnx", scenes, precision="int8"
+    ).comparisons
+    assert [finding.code for finding in comparison.findings] == ["excuses-lean"]
+
+
+def test_one_quantised_layer_does_not_loosen_the_tolerances(raw, tmp_path):
+    def quantise(layers):
+        def edit(model):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.01), "step"))
+            for index, conv in enumerate(
+                [node for node in model.graph.node if node.op_type == "Conv"][:layers]
+            ):
+                model.graph.node.insert(
+                    0, onnx.helper.make_node("DequantizeLinear", [f"q{index}", "step"], [f"d{index}"])
+                )
+                model.graph.node.insert(
+                    0, onnx.helper.make_node("QuantizeLinear", [conv.input[1], "step"], [f"q{index}"])
+                )
+                conv.input[1] = f"d{index}"
+
+        return OnnxModel.load(edited(raw, tmp_path / "m.onnx", edit)).precision
+
+    assert (quantise(1), quantise(99)) == ("fp32", "int8")
+
+
+@pytest.mark.parametrize(("names", "passes"), [("b,a,c", False), ("a,bee,c", True)])
+def test_classes_may_be_renamed_but_not_reordered(raw, scenes, tmp_path, names, passes):
+    named = edited(raw, tmp_path / "m.onnx", with_metadata(names="['a', 'b', 'c']"))
+    deploytool.export(named, tmp_path / "out.onnx", names=names)
+    assert deploytool.verify(named, tmp_path / "out.onnx", scenes).passed == passes
+
+
+def test_another_candidates_failure_does_not_hide_an_empty_comparison(cli, raw, scenes, tmp_path):
+    deploytool.export(raw, tmp_path / "m.onnx", conf=0.9999)
+    assert cli("verify", raw, tmp_path / "m.onnx", raw, "--images", scenes).refused("found 0 boxes")

@@ -39,7 +39,8 @@ class Inspection:
 def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
     """A PyTorch model is inspected as the ONNX graph that it exports to."""
     request = parse_options(options)
-    (source,) = open_models([model], request.weights)
+    family_named(request.head)  # a wrong name is an error even where no head is read
+    (source,) = open_models([model], request)
     graph = (
         source
         if isinstance(source, OnnxModel)

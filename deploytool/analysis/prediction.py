@@ -14,6 +14,7 @@ from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.batches import Progress, stream
 from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, default_image_ids, read_labels
+from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.detector import Detector, RawHead
@@ -72,7 +73,7 @@ def predict(
     files = find_images(images)
     coco = read_labels(Path(labels)) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
-    models = open_models([model, *([before] if before else [])], request.weights)
+    models = open_models([model, *([before] if before else [])], request)
     detector = _detector(models[0], request, request.input_shape)
     raw = _raw_detector(models[1], request, detector.size) if before else None
     head, settings = _settle(detector.survey, request)
@@ -97,7 +98,11 @@ def predict(
                 )
             found.append(image)
     reading = detector.survey.reading
-    read = [*(path for each in models for path in each.files), *(file.path for file in files)]
+    read = [
+        *(path for each in models for path in each.files),
+        *(file.path for file in files),
+        *names_files(request.names),
+    ]
     return Predictions(
         model=models[0].label,
         settings=settings,
@@ -109,12 +114,12 @@ def predict(
     )
 
 
-def _detector(model: Model, request: Request, shape: Sequence[int] | None) -> Detector:
+def _detector(model: Model, request: Request, shape: Sequence[int | None] | None) -> Detector:
     return Detector(survey(model, choose_shape(model, shape), family_named(request.head)))
 
 
 def _raw_detector(model: Model, request: Request, size: tuple[int, int]) -> Detector:
-    detector = _detector(model, request, (1, 3, *size))
+    detector = _detector(model, request, (None, None, *size))
     if detector.survey.reading is None:
         raise InputError(
             f"--before needs a raw head, and '{model.label}' has none", hint="the model without NMS"
@@ -131,6 +136,8 @@ def _settle(surveyed: Survey, request: Request) -> tuple[Head | None, Settings]:
     contract, in_graph = read_contract(model.metadata, model.label), surveyed.nms.settings
     head = contract.head if contract else None
     settings = settle(request, model, head, contract, [("graph", in_graph)])
+    if request.head and head and request.head != head.name:
+        raise InputError(f"--head is built into '{model.label}' as {head.name}", hint="leave --head out")
     given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
     _refuse_baked_settings(
         model.label,

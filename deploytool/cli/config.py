@@ -25,9 +25,7 @@ def load_config(context: click.Context, _option: click.Parameter, path: Path | N
             values |= checked
     own = _options(context.command)
     context.default_map = {
-        str(own[key].name): _as_typed(own[key], value, path.parent)
-        for key, value in values.items()
-        if key in own
+        str(own[key].name): _as_typed(own[key], value, path) for key, value in values.items() if key in own
     }
 
 
@@ -68,14 +66,19 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _as_typed(option: click.Parameter, value: Any, folder: Path) -> Any:
+def _as_typed(option: click.Parameter, value: Any, path: Path) -> Any:
     """As on the command line, so that both are validated alike. Paths start at the file's folder."""
     listed = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict) for item in listed):
+        raise InputError(f"'{path}' has a table for {option.opts[-1]}", hint="a value, or a list of them")
     items = [",".join(map(str, item)) if isinstance(item, list) else str(item) for item in listed]
-    if option.multiple:
+    if option.multiple or (option.name == "names" and isinstance(value, list)):
         return items
     if option.name == "dynamic" and isinstance(value, bool):
         return "auto" if value else None
     text = ",".join(items)
-    names_file = option.name == "names" and (folder / text).suffix and (folder / text).is_file()
-    return str(folder / text) if isinstance(option.type, click.Path) or names_file else text
+    if option.name == "names":
+        from deploytool.data.names import names_files
+
+        return next(iter(names_files(str(path.parent / text))), text)
+    return str(path.parent / text) if isinstance(option.type, click.Path) else text

@@ -1,3 +1,4 @@
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,20 @@ import deploytool
 from deploytool.cli.options import PATH, common_options, model_options, suppression_options
 
 
-@click.command()
+class ExportCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A bare --dynamic must not take the model for its value."""
+        pairs = zip_longest(args, args[1:])
+        bare = [
+            "--dynamic=auto"
+            if word == "--dynamic" and after not in ("auto", "batch", "size", "all")
+            else word
+            for word, after in pairs
+        ]
+        return super().parse_args(ctx, bare)
+
+
+@click.command(cls=ExportCommand)
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
 @click.option(
@@ -20,8 +34,6 @@ from deploytool.cli.options import PATH, common_options, model_options, suppress
 @click.option(
     "--dynamic",
     metavar="[batch|size|all]",
-    is_flag=False,
-    flag_value="auto",
     help="Free a PyTorch model's sizes. Alone: the batch, and the image size if the model takes others.",
 )
 @click.option("--opset", type=click.IntRange(9), help="For a PyTorch model.  [default: 17; 18 for .pt2]")

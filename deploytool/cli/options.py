@@ -59,7 +59,12 @@ model_options = _all_of(
     click.option(
         "--weights", type=PATH, callback=_weights, help="A state dict or safetensors file for a factory."
     ),
-    click.option("--names", metavar="A,B|FILE", help="Class names, or a .txt, .yaml or .json file of them."),
+    click.option(
+        "--names",
+        metavar="A,B|FILE",
+        type=click.UNPROCESSED,
+        help="Class names, or a .txt, .yaml or .json file of them.",
+    ),
     click.option(
         "--preprocess", metavar="PRESET", help="yolo, yolox, stretch or imagenet.  [default: by head]"
     ),

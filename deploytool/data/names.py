@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,17 +17,26 @@ LISTS = (".txt", ".names")
 DOCUMENTS = (".yaml", ".yml", ".json")
 
 
+def names_files(given: tuple[str, ...] | str | Path | None) -> list[Path]:
+    """The file that is meant, if it is one."""
+    if isinstance(given, str):
+        # os.path, because a long list of names is too long for a path, and that is no error here.
+        meant = given.lower().endswith(LISTS + DOCUMENTS) or os.path.isfile(given)  # noqa: PTH113
+        return [Path(given)] if meant else []
+    return [given] if isinstance(given, Path) else []
+
+
 def read_names(given: tuple[str, ...] | str | Path) -> tuple[str, ...]:
     """From a sequence, `cat,dog`, a file with a name on each line, or a YAML or JSON file."""
     if isinstance(given, tuple):
         return given
-    path = Path(given)
-    if path.suffix.lower() in DOCUMENTS:
-        return _from_document(path)
-    if isinstance(given, Path) or path.suffix.lower() in LISTS:
-        names = read_text(path).splitlines()
-    else:
-        names = given.split(",")
+    match names_files(given):
+        case [path] if path.suffix.lower() in DOCUMENTS:
+            return _from_document(path)
+        case [path]:
+            names = read_text(path).splitlines()
+        case _:
+            names = str(given).split(",")
     return tuple(name.strip() for name in names if name.strip())
 
 

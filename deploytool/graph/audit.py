@@ -56,12 +56,18 @@ def agreed(values: Iterable[T]) -> T | None:
 
 
 def precision_of(flow: Flow) -> Precision:
-    if any(step.op in QUANTISED for step in flow.steps):
+    """That of most of the weights. One quantised layer must not loosen a whole model's tolerances."""
+    layers = list(filter(flow.is_learned, flow.steps))
+    if 2 * sum(_is_quantised(flow, layer) for layer in layers) > len(layers):
         return "int8"
     numbers = Counter[int]()
     for tensor in flow.constants.values():
         numbers[tensor.data_type] += math.prod(tensor.dims)
     return "fp16" if numbers[onnx.TensorProto.FLOAT16] > numbers[onnx.TensorProto.FLOAT] else "fp32"
+
+
+def _is_quantised(flow: Flow, layer: Step) -> bool:
+    return any(step.op in QUANTISED for step in (layer, *flow.upstream(layer.inputs, stop=lambda _: True)))
 
 
 def _is_nms(step: Step) -> bool:
@@ -88,15 +94,22 @@ def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bo
 
 def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
     methods = {name: method for method, name in FUNCTION_NAMES.items()}
-    found: dict[str, float | str | None] = {}
+    numbers: dict[str, float | None]
     if nms.op in methods:
-        found = {"nms": methods[nms.op], **{name: _number(nms, name) for name in ATTRIBUTES}}
+        numbers = {name: _number(nms, name) for name in ATTRIBUTES}
     elif nms.op in PLUGIN_ATTRIBUTES:
         conf, iou = PLUGIN_ATTRIBUTES[nms.op]
-        found = {"nms": "hard", "conf": _number(nms, conf), "iou": _number(nms, iou)}
+        numbers = {"conf": _number(nms, conf), "iou": _number(nms, iou)}
     elif nms.op == "NonMaxSuppression":
-        found = {"nms": "hard", **_thresholds(flow, nms)}
-    return {name: value for name, value in found.items() if value is not None}
+        numbers = dict(zip(("iou", "conf"), map(flow.scalar, nms.inputs[3:]), strict=False))
+    else:
+        return {}
+    if (earlier := _earlier_threshold(flow, nms)) and earlier > (numbers.get("conf") or 0):
+        numbers["conf"] = earlier
+    return {
+        "nms": methods.get(nms.op, "hard"),
+        **{name: value for name, value in numbers.items() if value is not None},
+    }
 
 
 def _number(step: Step, attribute: str) -> float | None:
@@ -104,12 +117,9 @@ def _number(step: Step, attribute: str) -> float | None:
     return as_written(np.float32(value)) if isinstance(value, float) else None
 
 
-def _thresholds(flow: Flow, nms: Step) -> dict[str, float | None]:
-    iou, conf = map(flow.scalar, (*nms.inputs, "", "", "")[3:5])
-    if not conf:
-        # PyTorch's NMS has no score threshold, so its exports filter with a comparison first.
-        limits = [
-            flow.scalar(step.inputs[1]) for step in flow.after_the_network(nms.inputs) if step.op == "Greater"
-        ]
-        conf = agreed(limit for limit in limits if limit is not None and 0 < limit < 1) or conf
-    return {"conf": conf, "iou": iou}
+def _earlier_threshold(flow: Flow, nms: Step) -> float | None:
+    """Most graphs filter with a comparison first, and PyTorch's NMS has no score threshold of its own."""
+    limits = (
+        flow.scalar(step.inputs[1]) for step in flow.after_the_network(nms.inputs) if step.op == "Greater"
+    )
+    return agreed(limit for limit in limits if limit is not None and 0 < limit < 1)

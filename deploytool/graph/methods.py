@@ -57,7 +57,7 @@ class Rule:
         return 1 - influence.sum(axis, keep=False).minimum(1)
 
 
-# From the table of boxes [7,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
+# From the table of boxes [6,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
 Algorithm = Callable[[Value, Value, Rule], Value]
 
 

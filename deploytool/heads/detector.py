@@ -42,7 +42,9 @@ class Detector:
             )
         self.size = survey.shape.size
         unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
-        self.batch_size = self.model.fixed_batch or (1 if unbatched else FREE_BATCH)
+        self.batch_size = (
+            self.model.fixed_batch or survey.shape.given_batch or (1 if unbatched else FREE_BATCH)
+        )
 
     def run(self, images: Floats) -> list[RawHead | FinalBoxes]:
         results: list[RawHead | FinalBoxes] = []

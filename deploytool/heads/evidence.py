@@ -94,6 +94,11 @@ def objectness_by_values(channels: Floats) -> tuple[bool | None, str]:
     return None, f"{seen}, which fits either reading"
 
 
+def background_class(channels: Floats) -> int | None:
+    typical = np.median(_finite(channels[BOX_CHANNELS:]), axis=1)
+    return int(typical.argmax()) if typical.max() > 0.9 and typical.sum() < 1.1 else None
+
+
 def _finite(channels: Floats) -> Floats:
     finite = np.isfinite(channels).all(0)
     return channels if finite.all() else channels[:, finite]

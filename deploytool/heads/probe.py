@@ -22,23 +22,25 @@ class InputShape:
     dims: tuple[int, ...]
     origin: str
     is_image: bool  # floating point, [B,3,H,W]
+    given_batch: int | None
 
     @property
     def size(self) -> tuple[int, int] | None:
         return (self.dims[2], self.dims[3]) if self.is_image else None
 
 
-def choose_shape(model: Model, wanted: Sequence[int] | None) -> InputShape:
+def choose_shape(model: Model, wanted: Sequence[int | None] | None) -> InputShape:
     """The model's own sizes, with the free ones taken from the user, its contract or its metadata."""
     declared = model.input.shape or (1, 3, "height", "width")
     is_image = len(declared) == 4 and model.input.dtype.startswith("float") and _fits(declared[1], 3)
     if wanted:
         if len(declared) != 4 or not all(map(_fits, declared[1:], wanted[1:])):
+            asked = bracketed(tuple(size or "_" for size in wanted))
             raise InputError(
-                f"'{model.label}' takes {bracketed(declared)}, not {bracketed(tuple(wanted))}",
+                f"'{model.label}' takes {bracketed(declared)}, not {asked}",
                 hint="one input size for every model; --input-shape can only set the sizes that are free",
             )
-        free, origin = tuple(wanted), "given"
+        free, origin = tuple(size or usual for size, usual in zip(wanted, (1, 3, 0, 0), strict=True)), "given"
     elif is_image and not all(isinstance(size, int) for size in declared[2:]):
         size, origin = _remembered_size(model)
         free = (1, 3, *size)
@@ -51,7 +53,7 @@ def choose_shape(model: Model, wanted: Sequence[int] | None) -> InputShape:
         raise InputError(
             f"an input of {bracketed(dims)} has over {MOST_INPUT_VALUES} values", hint="a smaller one"
         )
-    return InputShape(dims, origin, is_image)
+    return InputShape(dims, origin, is_image, wanted[0] if wanted else None)
 
 
 def stated_size(model: Model) -> tuple[tuple[int, int], str] | None:
@@ -79,8 +81,8 @@ def probe_tensor(dims: Sequence[int]) -> Floats:
     return tensor
 
 
-def _fits(declared: int | str, size: int) -> bool:
-    return isinstance(declared, str) or declared == size
+def _fits(declared: int | str, size: int | None) -> bool:
+    return isinstance(declared, str) or size in (None, declared)
 
 
 def _remembered_size(model: Model) -> tuple[tuple[int, int], str]:

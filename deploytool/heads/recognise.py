@@ -107,8 +107,12 @@ def _settle_objectness(model: Model, fits: Sequence[_Fit], size: Size, problem: 
     verdict = by_structure if by_values is None else by_values
     # Every maker with channels first has no objectness. With channels last, both kinds are common.
     usual = YOLOV8 if first.head.layout == YOLOV8.layout else YOLOV5
-    if verdict != usual.objectness and not (verdict is None and usual is YOLOV8):
+    by_convention = verdict is None and usual is YOLOV8 and "Exp" not in operators
+    if verdict != usual.objectness and not by_convention:
         raise InputError(problem, *seen, hint=_flags([fit.head for fit in fits]))
+    if usual is YOLOV8 and (background := evidence.background_class(first.channels)) is not None:
+        reason = f"class {background} of {first} is certain wherever nothing is, as a background class is"
+        raise InputError(problem, reason, hint="export it without that channel")
     if usual is YOLOV5 and "Exp" in operators and grid and grid.anchors_per_cell == 1:
         usual = YOLOX_DECODED
     head = usual.fit(first.shape)
@@ -119,10 +123,12 @@ def _settle_objectness(model: Model, fits: Sequence[_Fit], size: Size, problem: 
 def _objectness_by_structure(
     operators: set[str], grid: evidence.Grid | None
 ) -> tuple[bool | None, list[str]]:
-    if powers := sorted(operators & {"Pow", "Exp"}):
-        return True, [f"its decoding has {powers[0]}, as the sizes of heads with an objectness do"]
+    if "Pow" in operators:
+        return True, ["its decoding has a Pow, as YOLOv5's sizes do"]
+    if "Exp" in operators:
+        return None, ["its decoding has an Exp, as heads with and without an objectness do"]
     if "Softmax" in operators:
-        return False, ["its decoding has a Softmax over distance bins, as YOLOv8's does"]
+        return False, ["its decoding has a Softmax, as YOLOv8's distance bins do"]
     return (True if grid and grid.anchors_per_cell == 3 else None), []
 
 

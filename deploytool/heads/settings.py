@@ -98,5 +98,7 @@ def _validated(values: Mapping[str, Any], origins: Mapping[str, str]) -> Suppres
     for name, reason in suppression.idle_fields().items():
         # Stating that something is off asks for no effect.
         if origins.get(name) == "given" and getattr(suppression, name) is not False:
-            raise InputError(f"{flag(name)} has no effect {reason}", hint="leave it out")
+            raise InputError(
+                f"{flag(name)} has no effect {reason}", hint="leave it out of the flags and of any --config"
+            )
     return suppression

@@ -108,10 +108,8 @@ def _why_not_needed(model: Model, outputs: Outputs) -> str | None:
     attention = any(step.op in ("Softmax", "Attention") for step in set(model.flow.steps) - set(steps))
     if last_layers and last_layers <= {"MatMul", "Gemm"} and attention:
         return f"linear layers after attention predict a set of {_rows(outputs)} boxes, as in DETR"
-    if sum(step.op == "TopK" for step in steps) > 1 and [tensor.shape[-1] for tensor in outputs.values()] == [
-        6
-    ]:
-        return "it ranks anchors and then classes with TopK, as the one-to-one heads of YOLOv10 and YOLO26 do"
+    if any(step.op == "TopK" for step in steps) and any("one2one" in name for name in model.flow.constants):
+        return "it ranks the output of layers named one2one, as YOLOv10 and YOLO26 do"
     return None
 
 

@@ -13,6 +13,7 @@ from deploytool.parity.results import Finding
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
+from deploytool.spec.metadata import read_notes
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
 
@@ -44,10 +45,7 @@ def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
     head = contract.head if contract else reading.head if reading else None
     settings = settle(request, model, head, contract, found)
 
-    # A contract that says `none` does not excuse a dense head; only the user can.
-    lacks_nms = candidate.nms.status == "missing" and (
-        request.suppression.get("nms") != "none" or candidate.reading is not None
-    )
+    lacks_nms = _lacks_nms(candidate, settings)
     if lacks_nms:
         message = f"NMS is missing from '{model.label}', so it returns several boxes for one object"
         findings = [
@@ -61,16 +59,30 @@ def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
         ]
         if contract and reference.reading:
             findings += _against_the_reference(contract.head, reference.reading.head)
+        findings += _reordered_names(settings.names, read_notes(reference.model.metadata).names)
     if not findings:
         settings.suppression.require_sense()
     return Claims(settings, contract, in_graph, lacks_nms, tuple(findings))
 
 
+def _lacks_nms(candidate: Survey, settings: Settings) -> bool:
+    """Only the user can waive suppression. A contract that says `none`, or an IoU of 1, does not."""
+    spec, given = settings.suppression, settings.given()
+    if candidate.nms.status == "missing":
+        return candidate.reading is not None or given.get("nms") != "none"
+    return spec.iou == 1 and "iou" not in spec.idle_fields() and "iou" not in given
+
+
 def _found_in_graph(candidate: Survey) -> dict[str, float | str]:
     found = dict(candidate.nms.settings)
     images = read_final(candidate.probed) if candidate.model.flow and not candidate.reading else None
-    if images and images[0].capacity:
-        found["max_det"] = images[0].capacity
+    if images and (rows := images[0].capacity):
+        # Without padding or a declared size, the rows may be just those that the probe gave.
+        declared = any(
+            rows in output.shape[1:2] for output in candidate.model.outputs if len(output.shape) == 3
+        )
+        if declared or len(images[0].detections) < rows:
+            found["max_det"] = rows
     return found
 
 
@@ -115,3 +127,12 @@ def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:
             f"but the reference is {actual.name} with {actual.classes}",
             "export the reference again without --head, or give the same --head here if it is right",
         )
+
+
+def _reordered_names(names: tuple[str, ...] | None, original: tuple[str, ...] | None) -> Iterator[Finding]:
+    """A class may be given a new name, but not another class's."""
+    for index, (name, was) in enumerate(zip(names or (), original or (), strict=False)):
+        if name != was and name in (original or ()):
+            message = f"class {index} is called '{name}', but the reference calls it '{was}'"
+            yield Finding("names-differ", message, "export the model again with --names in the model's order")
+            return

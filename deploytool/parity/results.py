@@ -45,6 +45,7 @@ class Counts:
     missing: int = 0
     extra: int = 0
     excused: int = 0
+    excused_missing: int = 0  # the part of `excused` that only the reference has
     differing_images: int = 0
 
 

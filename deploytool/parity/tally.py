@@ -31,7 +31,7 @@ class Tally:
         self._observe(self.candidate, actual)
 
         missing, extra = unmatched(expected, pairs.expected), unmatched(actual, pairs.actual)
-        differing = len(missing) + len(extra)
+        lacking, differing = len(missing), len(missing) + len(extra)
         if differing and self.may_excuse:
             missing, extra = unexcused(expected, actual, anchors, self.spec, self.tolerances)
 
@@ -42,6 +42,7 @@ class Tally:
         counts.missing += len(missing)
         counts.extra += len(extra)
         counts.excused += differing - len(missing) - len(extra)
+        counts.excused_missing += lacking - len(missing)
         if len(missing) or len(extra):
             counts.differing_images += 1
             difference = ImageDifference(

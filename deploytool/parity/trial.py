@@ -15,6 +15,7 @@ from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import TOLERANCES
 
 FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
+LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
 
 
 def run_of(model: Model) -> Run:
@@ -75,6 +76,14 @@ class Trial:
             not_verified=("decoding", "preprocessing") if shared else ("preprocessing",),
         )
 
+    def _hint(self) -> str:
+        hint = "compare the thresholds seen, and check that both have the same weights"
+        if self.detector.batch_size > 1:
+            hint += f"; it ran in batches of {self.detector.batch_size}, so also that it serves them whole"
+        if self.reference.detector.survey.reading is None and self.precision != "fp32":
+            hint += "; a reference without NMS lets rounding be told from faults"
+        return hint
+
     def _differences(self) -> Iterator[Finding]:
         counts = self.tally.counts
         if self.claims.lacks_nms:
@@ -83,7 +92,7 @@ class Trial:
             yield Finding(
                 "boxes-differ",
                 f"{counts.missing} missing and {counts.extra} extra, on {counts.differing_images} images",
-                "compare the observed thresholds, and check that both models have the same weights",
+                self._hint(),
             )
         budget = max(FEWEST_EXCUSES, math.floor(self.tally.tolerances.excused_share * counts.reference))
         if counts.excused > budget:
@@ -91,6 +100,12 @@ class Trial:
                 "too-many-excuses",
                 f"{counts.excused} boxes differ at a threshold or tie; rounding explains at most {budget}",
                 "look for a shifted threshold; with few images, use more",
+            )
+        elif abs(2 * counts.excused_missing - counts.excused) > LEAN_SIGMAS * math.sqrt(counts.excused):
+            yield Finding(
+                "excuses-lean",
+                f"{counts.excused_missing} of {counts.excused} excused boxes are missing, not about half",
+                "look for a shifted threshold, or scores that are all a little off",
             )
         elif counts.reference and not counts.matched and not counts.differing_images:
             yield Finding("nothing-matched", "every box was excused and none was matched", "more images")

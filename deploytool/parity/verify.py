@@ -48,7 +48,7 @@ def verify(
             "a check that compares nothing is no pass", hint="a candidate, and --min-boxes 1 or more"
         )
     files = find_images(images)
-    models = open_models([reference, *sources], request.weights)
+    models = open_models([reference, *sources], request)
     runtimes = _require_runtimes(models, require)
 
     expected, *actual = _survey_all(models, request)
@@ -103,8 +103,8 @@ def _survey_all(models: Sequence[Model], request: Request) -> list[Survey]:
         filter(None, map(stated_size, [*models[1:], models[0]])), key=lambda each: each[1] != "model"
     )
     wanted = request.input_shape or (
-        1,
-        3,
+        None,
+        None,
         *(stated[0][0] if stated else choose_shape(models[1], None).dims[2:]),
     )
     named = family_named(request.head)
@@ -132,9 +132,8 @@ def _shared_preprocess(trials: Sequence[Trial]) -> Preprocess:
 
 
 def _require_boxes(trials: Sequence[Trial], min_boxes: int, images: int) -> None:
-    if any(trial.findings_without_matching() for trial in trials):
-        return
-    fewest = min(trial.tally.counts.reference for trial in trials)
+    otherwise_passing = (trial for trial in trials if not trial.findings_without_matching())
+    fewest = min((trial.tally.counts.reference for trial in otherwise_passing), default=min_boxes)
     if fewest < min_boxes:
         raise InputError(
             f"the reference found {fewest} boxes in {images} images, and --min-boxes is {min_boxes}",

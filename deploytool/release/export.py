@@ -8,6 +8,7 @@ from typing import get_args
 from typing_extensions import Unpack
 
 from deploytool.boxes.decode import channels_first
+from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
 from deploytool.graph.load import describe, inputs_of
@@ -16,20 +17,21 @@ from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import embed_contract, postprocessing_alone, splice
 from deploytool.heads.evidence import are_probabilities
 from deploytool.heads.families import family_named
-from deploytool.heads.probe import choose_shape
+from deploytool.heads.probe import InputShape, choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
 from deploytool.release.check import CROWD, check_postprocessing, check_whole_model
 from deploytool.release.conversion import Dynamic, as_onnx, other_shapes, runs_on
 from deploytool.runtimes.model import Model
-from deploytool.runtimes.sources import open_models
+from deploytool.runtimes.sources import factory_in, open_models
 from deploytool.spec.contract import METADATA_KEY, Contract, Target
 from deploytool.spec.head import BOX_CHANNELS
 from deploytool.spec.options import Options, parse_options, require_choice
 from deploytool.spec.tensors import TensorInfo
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
+NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Export:
     contract: Contract
     checked_shapes: tuple[tuple[int, ...], ...]
     checked_boxes: int
+    warnings: tuple[str, ...]
 
 
 def export(
@@ -61,12 +64,13 @@ def export(
     request, path = parse_options(options), Path(output)
     require_choice("target", target, get_args(Target))
     require_choice("dynamic", dynamic, get_args(Dynamic))
-    (source,) = open_models([model], request.weights)
-    refuse_to_overwrite([path], source.files)
+    (source,) = open_models([model], request)
+    refuse_to_overwrite([path], [*source.files, *names_files(request.names)])
     _refuse_large(source)
     _refuse_second_nms(source, nms_in_graph(source))
 
     shape = choose_shape(source, request.input_shape)
+    _refuse_other_batch(source, shape)
     converted = as_onnx(source, shape.dims, dynamic, opset)
     surveyed = survey(converted, shape, family_named(request.head))
     reading = _reading(surveyed)
@@ -108,6 +112,7 @@ def export(
         contract=contract,
         checked_shapes=tuple(shapes),
         checked_boxes=boxes,
+        warnings=(NO_WEIGHTS,) if factory_in(source.label) and not request.weights else (),
     )
 
 
@@ -137,6 +142,14 @@ def _refuse_second_nms(model: Model, nms: NmsState) -> None:
             f"'{model.label}' already has NMS, and a second one would drop real boxes",
             *nms.evidence,
             hint="verify it as it is, or export from the model without NMS",
+        )
+
+
+def _refuse_other_batch(source: Model, shape: InputShape) -> None:
+    if shape.given_batch not in (None, shape.dims[0]):
+        raise InputError(
+            f"--input-shape asks for a batch of {shape.given_batch}, but '{source.label}' has {source.input}",
+            hint="export from TorchScript, a factory or ultralytics:FILE.pt",
         )
 
 

@@ -58,6 +58,7 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
         ("outputs", "\n".join(map(str, done.outputs))),
         *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
         *_head_rows(done.reading),
+        *(("warning", plain(line, "yellow")) for line in done.warnings),
         (
             "checked",
             f"against {done.source} at {shapes}, and against the reference on {done.checked_boxes} boxes",

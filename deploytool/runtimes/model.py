@@ -48,6 +48,9 @@ class Model(ABC):
     def run(self, tensor: NDArray[Any]) -> Outputs:
         """One call of the model. The tensor is converted to the type that the model takes."""
 
+    def assume(self, batch: int | None, channels: int | None) -> None:  # noqa: B027
+        """Takes the user's word for these sizes, if the model does not declare its own."""
+
     def makers_postprocessing(self, raw: NDArray[Any], spec: Suppression) -> Detections | None:
         """The boxes in one image's raw output by the maker's own code, if the model brings any."""
         return None

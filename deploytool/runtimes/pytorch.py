@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,13 @@ class TorchModel(Model):
         ):
             return {name: value.numpy().copy() for name, value in flatten(self.module(images)).items()}
 
+    def assume(self, batch: int | None, channels: int | None) -> None:
+        if self.program is None:
+            usual_batch, usual_channels, *size = self.input.shape
+            self.inputs = (
+                replace(self.input, shape=(batch or usual_batch, channels or usual_channels, *size)),
+            )
+
     def prepare_for_export(self, dynamic: bool) -> torch.nn.Module:
         return self.module
 
@@ -96,9 +104,12 @@ def from_torchscript(path: Path) -> TorchModel:
     with foreign_code(f"cannot load the TorchScript file '{path}'", hint="save it again with torch.jit.save"):
         module = torch.jit.load(path, "cpu", extras).eval()  # type: ignore[no-untyped-call]
         config = dict(json.loads(extras["config.txt"] or "{}"))
-        if "shape" in config:
-            config.setdefault("imgsz", config.pop("shape")[2:])
-    return TorchModel(str(path), (path,), module, {key: str(value) for key, value in config.items()})
+        batch, channels, *size = config.pop("shape", (None, None))
+        if size:
+            config.setdefault("imgsz", size)
+    model = TorchModel(str(path), (path,), module, {key: str(value) for key, value in config.items()})
+    model.assume(batch, channels)
+    return model
 
 
 def from_exported_program(path: Path) -> TorchModel:

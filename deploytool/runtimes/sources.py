@@ -10,6 +10,7 @@ from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike, read_bytes
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
+from deploytool.spec.options import Request
 
 FACTORY = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
 GPU_PREFIXES = ("ort-cuda:", "ort-trt:", "trt:", "torch-cuda:")
@@ -17,12 +18,16 @@ ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".bin", ".safetensors")
 
 
-def open_models(sources: Sequence[PathLike], weights: Path | None) -> list[Model]:
-    if weights and not any(factory_in(str(source)) for source in sources):
+def open_models(sources: Sequence[PathLike], request: Request) -> list[Model]:
+    if request.weights and not any(factory_in(str(source)) for source in sources):
         raise InputError(
             "--weights goes with a factory, and no model here is one", hint="leave --weights out"
         )
-    return [_open(str(source), weights) for source in sources]
+    models = [_open(str(source), request.weights) for source in sources]
+    if request.input_shape:
+        for model in models:
+            model.assume(batch=request.input_shape[0], channels=request.input_shape[1])
+    return models
 
 
 def require(

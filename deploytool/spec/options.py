@@ -14,6 +14,8 @@ from deploytool.spec.frozen import Frozen, complaint, flag
 from deploytool.spec.preprocess import PRESETS
 from deploytool.spec.suppression import Method, Suppression
 
+WantedShape = tuple[Side | None, Side | None, Side, Side]  # B and C may be left to the model
+
 
 class ModelOptions(TypedDict, total=False):
     """What a source does not say about itself. None is the same as leaving an option out."""
@@ -50,7 +52,7 @@ class Request(Frozen):
     head: str | None = None
     names: tuple[str, ...] | str | Path | None = None
     preprocess: str | None = None
-    input_shape: tuple[Side, Side, Side, Side] | None = None
+    input_shape: WantedShape | None = None
     weights: Path | None = None
     class_group: tuple[str | tuple[str | int, ...], ...] = ()  # as written: names or indices
     suppression: Mapping[str, Any] = Field(default_factory=dict)
@@ -67,9 +69,9 @@ class Request(Frozen):
     def _whole_shape(cls, shape: Any) -> Any:
         match shape:
             case [side]:
-                return 1, 3, side, side
+                return None, None, side, side
             case [height, width]:
-                return 1, 3, height, width
+                return None, None, height, width
             case [_, _, _, _]:
                 return shape
         raise ValueError("should be B,C,H,W, or H,W, or one side")

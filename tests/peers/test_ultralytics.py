@@ -11,6 +11,7 @@ import torchvision
 from ultralytics import YOLO
 
 import deploytool
+from models.detector import Detector
 from models.scenes import write_scenes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -122,3 +123,22 @@ def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
     nms = deploytool.inspect(tmp_path / "m.onnx").nms
     assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.05, 0.5)
     assert {node.final for node in nms.nodes} == {False, True}
+
+
+def test_a_torchvision_nms_with_as_many_rows_as_boxes(scenes, tmp_path):
+    class WithNms(Detector):
+        def forward(self, images):
+            rows = super().forward(images)[0].T
+            scores, classes = rows[:, 4:].max(1)
+            boxes = torchvision.ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
+            table = torch.cat([boxes, scores[:, None], classes[:, None]], 1)[scores > 0.25]
+            return table[torchvision.ops.nms(table[:, :4] + table[:, 5:] * 512, table[:, 4], 0.45)][None]
+
+    model = WithNms().eval()
+    model.load_state_dict(torch.load("models/weights.pt"))
+    names = {"output_names": ["rows"], "dynamic_axes": {"rows": {1: "boxes"}}}
+    torch.onnx.export(model, (torch.rand(1, 3, SIDE, SIDE),), tmp_path / "m.onnx", dynamo=False, **names)
+    verdict = deploytool.verify(
+        "models.detector:Detector", tmp_path / "m.onnx", scenes, weights="models/weights.pt"
+    )
+    assert verdict.passed
