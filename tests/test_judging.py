@@ -8,10 +8,11 @@ from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import postprocess
+from deploytool.boxes.validity import is_valid_suppression
 from deploytool.parity.tally import Tally
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES
-from tests.heads import head_of, raw_heads, single, specs
+from tests.heads import head_of, lay_out, raw_heads, single, specs
 
 FP16 = TOLERANCES["fp16"]
 FAR = (200, 200, 300, 300, 0.9, 1)
@@ -101,3 +102,13 @@ def test_rounding_noise_is_never_a_difference(case, spec):
         )
         tally.add("image", postprocess(anchors, spec), postprocess(noisy, spec), anchors)
     assert (tally.counts.missing, tally.counts.extra) == (0, 0)
+
+
+def test_two_anchors_on_one_object_are_not_confused():
+    spec, boxes = Suppression(), [[50, 50, 20, 20], [50.4, 50, 20, 20], [200, 50, 20, 20]]
+    (anchors,) = decode_batch(
+        lay_out(head_of(), [boxes], [[[0.49, 0, 0.5], [0.5, 0, 0], [0, 0.255, 0]]]), head_of()
+    )
+    # The second anchor's box has drifted onto the first's, and the third has dropped out.
+    output = detections((40.1, 40, 60.1, 60, 0.502, 0), (40, 40, 60, 60, 0.5, 2))
+    assert is_valid_suppression(output, anchors, spec, FP16)

@@ -18,7 +18,7 @@ def offers(anchors: Anchors, spec: Suppression) -> tuple[Indices, Indices]:
     if spec.multi_label:
         anchor, kind = np.nonzero((anchors.scores > f32(spec.conf)) & (anchors.scores < np.inf))
     else:
-        anchor = np.flatnonzero(anchors.scores.max(1) > f32(spec.conf))
+        anchor = np.flatnonzero((anchors.scores > f32(spec.conf)).any(1))
         anchor = anchor[np.isfinite(anchors.scores[anchor]).all(1)]
         kind = anchors.scores[anchor].argmax(1)
     boxes = anchors.boxes_xyxy[anchor]

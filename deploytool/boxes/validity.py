@@ -10,7 +10,7 @@ import numpy as np
 
 from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Floats, Indices, area, iou, sides
+from deploytool.boxes.geometry import Floats, Indices, Mask, area, iou, sides
 from deploytool.boxes.suppress import decay, groups, offers
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
@@ -22,6 +22,7 @@ class _Pool:
 
     entries: Detections
     offer: Indices  # entries with the same value are one anchor's tied classes, of which it offers one
+    flipped: Mask  # not the class that the anchor offers in the reference
     low: Floats  # 0 for an entry that need not be a candidate at all
     high: Floats
 
@@ -49,7 +50,9 @@ def is_valid_suppression(
         fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box, tolerances)]
         if not len(fitting) or score < pool.best_certain_score() or score < spec.conf * (1 - 1e-3):
             return False
-        entry = fitting[np.abs(entries.boxes_xyxy[fitting] - box).sum(1).argmin()]
+        # Anchors of one object can look alike. A class flip is the less likely story, so it comes last.
+        flipped = pool.flipped[fitting]
+        entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box).sum(1), flipped])[0]]
         rivals = np.flatnonzero(group == group[entry])
         least, most = _decay_range(box, entries.boxes_xyxy[rivals], spec, tolerances)
         pool.low[rivals] *= least
@@ -62,12 +65,13 @@ def is_valid_suppression(
 def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
     conf = max(0, spec.conf - float(score_slack(spec.conf, tolerances)))
     anchor, kind = offers(anchors, spec.model_copy(update={"conf": conf, "multi_label": True, "min_area": 0}))
+    best = anchors.scores[anchor, kind]
     if not spec.multi_label:
         rows, row = np.unique(anchor, return_inverse=True)
         scores = anchors.scores[rows]
         best = np.where(np.isfinite(scores).all(1), scores.max(1), np.nan)[row]
         tied = anchors.scores[anchor, kind] >= best - 2 * score_slack(best, tolerances)
-        anchor, kind = anchor[tied], kind[tied]
+        anchor, kind, best = anchor[tied], kind[tied], best[tied]
     entries = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
     slack = score_slack(entries.scores, tolerances)
     low, high = np.maximum(entries.scores - slack, 0), entries.scores + slack
@@ -86,7 +90,7 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
         must_outrank = np.sort(np.minimum.reduceat(low, starts))[-spec.max_candidates]
         low[low <= may_outrank] = 0
         high[high < must_outrank] = 0
-    return _Pool(entries, offer, low, high)
+    return _Pool(entries, offer, entries.scores < best, low, high)
 
 
 def _decay_range(
