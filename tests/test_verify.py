@@ -202,6 +202,9 @@ def finish(head):
 
 def make():
     return Then(finish)
+
+def raw():
+    return Then(lambda head: head)
 """
 
 
@@ -210,6 +213,14 @@ def test_a_reference_with_its_own_postprocessing_verifies_decoding(exported, sce
     (tmp_path / "own.py").write_text(OWN_NMS.replace("SHIFT", str(shift)))
     (comparison,) = deploytool.verify(f"{tmp_path / 'own.py'}:make", exported, scenes).comparisons
     assert (comparison.passed, comparison.not_verified) == (passes, ("preprocessing",))
+
+
+def test_two_factories_in_one_file_are_two_models(cli, scenes, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_NMS.replace("SHIFT", "0"))
+    raw, final = (f"{tmp_path / 'own.py'}:{name}" for name in ("raw", "make"))
+    flags = ["--images", scenes, "--input-shape", 256, "--conf", 0.25, "--iou", 0.45]
+    assert cli("verify", raw, final, *flags).status == 0
+    assert cli("verify", final, final, *flags).refused("reference itself")
 
 
 def test_too_few_boxes_is_no_pass(cli, raw, exported, scenes, tmp_path):

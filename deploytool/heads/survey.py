@@ -58,9 +58,8 @@ def survey(model: Model, shape: InputShape, family: Family | None) -> Survey:
     if nms.status == "missing" and finished and model.flow is None:
         nms = NmsState("present", ("it returns final boxes",))
     if nms.status == "present":
-        return Survey(
-            model, shape, outputs, nms, refusal=None if finished else unknown_layout(model, outputs)
-        )
+        refusal = None if read_final(outputs) else unknown_layout(model, outputs)
+        return Survey(model, shape, outputs, nms, refusal=refusal)
     if finished and len(outputs) > 1:
         evidence = (*nms.evidence, "it returns ranked boxes, but nothing suppresses them")
         return Survey(model, shape, outputs, replace(nms, evidence=evidence))
@@ -69,8 +68,8 @@ def survey(model: Model, shape: InputShape, family: Family | None) -> Survey:
         return Survey(model, shape, outputs, nms, obey(family, outputs, shape.size, model.label))
     try:
         return Survey(model, shape, outputs, nms, recognise(model, outputs, shape.size))
-    except InputError as refusal:
-        return _without_a_head(Survey(model, shape, outputs, nms, refusal=refusal))
+    except InputError as error:
+        return _without_a_head(Survey(model, shape, outputs, nms, refusal=error))
 
 
 def unknown_layout(model: Model, outputs: Outputs) -> InputError:

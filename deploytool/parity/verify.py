@@ -21,7 +21,7 @@ from deploytool.parity.reference import Reference
 from deploytool.parity.results import Verdict
 from deploytool.parity.trial import Trial, run_of
 from deploytool.runtimes.model import Model, Runtime
-from deploytool.runtimes.sources import open_models
+from deploytool.runtimes.sources import factory_in, open_models
 from deploytool.spec.contract import read_contract
 from deploytool.spec.options import Options, Request, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
@@ -90,11 +90,17 @@ def _require_runtimes(models: Sequence[Model], required: Sequence[Runtime]) -> t
 def _refuse_self_comparison(reference: Model, trials: Sequence[Trial]) -> None:
     # One that lacks NMS goes on, to be told so.
     for model in (trial.detector.model for trial in trials if not trial.claims.lacks_nms):
-        if model.runtime == reference.runtime and sha256(model.files) == sha256(reference.files):
+        if model.runtime == reference.runtime and _identity(model) == _identity(reference):
             raise InputError(
                 f"'{model.label}' is the reference itself, so the comparison could not fail",
                 hint="the model that it was exported from, as the reference",
             )
+
+
+def _identity(model: Model) -> tuple[str, str | None]:
+    """One source file can hold several factories."""
+    factory = factory_in(model.label)
+    return sha256(model.files), factory["name"] if factory else None
 
 
 def _survey_all(models: Sequence[Model], request: Request) -> list[Survey]:

@@ -132,7 +132,8 @@ def test_a_torchvision_nms_with_as_many_rows_as_boxes(scenes, tmp_path):
             scores, classes = rows[:, 4:].max(1)
             boxes = torchvision.ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
             table = torch.cat([boxes, scores[:, None], classes[:, None]], 1)[scores > 0.25]
-            return table[torchvision.ops.nms(table[:, :4] + table[:, 5:] * 512, table[:, 4], 0.45)][None]
+            kept = torchvision.ops.nms(table[:, :4] + table[:, 5:] * 512, table[:, 4], 0.45)
+            return table[kept.flip(0)][None]  # not every exporter ranks its rows
 
     model = WithNms().eval()
     model.load_state_dict(torch.load("models/weights.pt"))
