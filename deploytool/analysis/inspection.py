@@ -15,6 +15,7 @@ from deploytool.release.conversion import as_onnx
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_models
 from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.head import Family
 from deploytool.spec.options import ModelOptions, Request, parse_options
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision, TensorInfo
@@ -39,7 +40,7 @@ class Inspection:
 def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
     """A PyTorch model is inspected as the ONNX graph that it exports to."""
     request = parse_options(options)
-    family_named(request.head)  # a wrong name is an error even where no head is read
+    family = family_named(request.head)
     (source,) = open_models([model], request)
     graph = (
         source
@@ -56,11 +57,14 @@ def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
         contract=read_contract(graph.metadata, graph.label),
     )
     # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
-    return found if found.nms.status == "present" else _probed(found, graph.within_supported_opset(), request)
+    return (
+        found
+        if found.nms.status == "present"
+        else _probed(found, graph.within_supported_opset(), family, request)
+    )
 
 
-def _probed(found: Inspection, graph: OnnxModel, request: Request) -> Inspection:
-    family = family_named(request.head)
+def _probed(found: Inspection, graph: OnnxModel, family: Family | None, request: Request) -> Inspection:
     surveyed = survey(graph, choose_shape(graph, request.input_shape), family)
     # Exporters leave sizes unnamed or stale, so the probe's are shown, except for the batch.
     outputs = tuple(

@@ -171,5 +171,5 @@ def _require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | No
 
 
 def _narrowed(detections: Detections, given: Mapping[str, Any]) -> Detections:
-    ranked = detections[np.argsort(-detections.scores, kind="stable")]
+    ranked = detections.ranked()
     return ranked[ranked.scores > np.float32(given.get("conf", 0))][: given.get("max_det")]

@@ -11,7 +11,11 @@ def score_slack(scores: Floats | float, tolerances: Tolerances) -> Floats:
     return np.asarray(tolerances.score * np.minimum(1, 2 * np.sqrt(np.abs(scores))), np.float32)
 
 
+def corner_slack(boxes: Floats, tolerances: Tolerances) -> Floats:
+    """For each coordinate. It grows with the box."""
+    return np.asarray(tolerances.box_px + tolerances.box_share * np.abs(np.tile(sides(boxes), 2)))
+
+
 def close_boxes(expected: Floats, actual: Floats, tolerances: Tolerances) -> Mask:
     with np.errstate(all="ignore"):
-        allowed = tolerances.box_px + tolerances.box_share * np.abs(np.tile(sides(expected), 2))
-        return np.asarray((np.abs(expected - actual) <= allowed).all(-1))
+        return np.asarray((np.abs(expected - actual) <= corner_slack(expected, tolerances)).all(-1))

@@ -19,6 +19,13 @@ class Detections:
     def __getitem__(self, rows: Indices | Mask | slice) -> "Detections":
         return Detections(self.boxes_xyxy[rows], self.scores[rows], self.classes[rows])
 
+    def without(self, rows: Indices) -> "Detections":
+        return self[np.setdiff1d(np.arange(len(self)), rows)]
+
+    def ranked(self) -> "Detections":
+        """By falling score. Equal scores keep their order."""
+        return self[np.argsort(-self.scores, kind="stable")]
+
     def same_as(self, other: "Detections", score_gap: float = 0) -> bool:
         return (
             np.array_equal(self.boxes_xyxy, other.boxes_xyxy)

@@ -6,7 +6,7 @@ from deploytool.boxes.closeness import score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Mask
 from deploytool.boxes.jitter import come_and_go
-from deploytool.boxes.matching import match, unmatched
+from deploytool.boxes.matching import Matching
 from deploytool.boxes.validity import is_valid_suppression
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
@@ -15,13 +15,13 @@ from deploytool.spec.tolerances import Tolerances
 def unexcused(
     expected: Detections,
     actual: Detections,
+    pairs: Matching,
     anchors: Anchors | None,
     spec: Suppression,
     tolerances: Tolerances,
 ) -> tuple[Detections, Detections]:
     """The missing boxes and the extra ones. `anchors` is the head behind `expected`, if it is at hand."""
-    pairs = match(expected, actual, tolerances)
-    missing, extra = unmatched(expected, pairs.expected), unmatched(actual, pairs.actual)
+    missing, extra = pairs.leftovers(expected, actual)
     if anchors is None:
         gone, came = (
             _on_a_limit(missing, actual, spec, tolerances),

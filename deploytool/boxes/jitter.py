@@ -6,9 +6,9 @@ disturbed within tolerance, again and again, to see which boxes can come and go.
 
 import numpy as np
 
-from deploytool.boxes.closeness import score_slack
+from deploytool.boxes.closeness import corner_slack, score_slack
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Mask, sides
+from deploytool.boxes.geometry import Mask
 from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import postprocess
 from deploytool.spec.suppression import Suppression
@@ -27,13 +27,11 @@ def come_and_go(
     gone, came = np.zeros(len(missing), np.bool_), np.zeros(len(extra), np.bool_)
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"):
-        box_slack = tolerances.box_px + tolerances.box_share * np.tile(sides(boxes), 2)
+        box_room, score_room = corner_slack(boxes, tolerances), score_slack(scores, tolerances)
         for share in np.linspace(0, LARGEST_SHARE, TRIES + 1)[1:]:
             disturbed = Anchors(
-                (boxes + box_slack * rng.uniform(-share, share, boxes.shape)).astype(np.float32),
-                (scores + score_slack(scores, tolerances) * rng.uniform(-share, share, scores.shape)).astype(
-                    np.float32
-                ),
+                (boxes + box_room * rng.uniform(-share, share, boxes.shape)).astype(np.float32),
+                (scores + score_room * rng.uniform(-share, share, scores.shape)).astype(np.float32),
             )
             result = postprocess(disturbed, spec)
             gone |= ~np.isin(np.arange(len(missing)), match(missing, result, tolerances).expected)

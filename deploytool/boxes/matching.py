@@ -16,6 +16,10 @@ class Matching:
     actual: Indices
     iou: Floats
 
+    def leftovers(self, expected: Detections, actual: Detections) -> tuple[Detections, Detections]:
+        """The missing boxes and the extra ones."""
+        return expected.without(self.expected), actual.without(self.actual)
+
 
 def match(expected: Detections, actual: Detections, tolerances: Tolerances) -> Matching:
     """As many pairs of alike boxes as there can be, and among those the highest total IoU."""
@@ -56,7 +60,3 @@ def _assign(rows: Indices, columns: Indices, overlap: Floats) -> Indices:
     worth[row, column] = len(row_ids) + 1 + np.nan_to_num(overlap).astype(np.float64)
     chosen = pair[linear_sum_assignment(worth, maximize=True)]
     return np.asarray(chosen[chosen >= 0])
-
-
-def unmatched(detections: Detections, matched: Indices) -> Detections:
-    return detections[np.setdiff1d(np.arange(len(detections)), matched)]

@@ -31,7 +31,7 @@ def candidates(anchors: Anchors, spec: Suppression) -> Detections:
     """The best offers, by falling score. Ties go to the lower anchor, then the lower class."""
     anchor, kind = offers(anchors, spec)
     offered = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
-    return offered[np.argsort(-offered.scores, kind="stable")[: spec.max_candidates]]
+    return offered.ranked()[: spec.max_candidates]
 
 
 def groups(classes: Indices, spec: Suppression) -> Indices:

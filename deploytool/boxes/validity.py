@@ -42,11 +42,9 @@ def is_valid_suppression(
         return False
     pool = _pool(anchors, spec, tolerances)
     entries, group = pool.entries, groups(pool.entries.classes, spec)
-    for row in np.argsort(-output.scores, kind="stable"):
-        box, score = output.boxes_xyxy[row], output.scores[row]
-        fitting = np.flatnonzero(
-            (entries.classes == output.classes[row]) & (pool.low <= score) & (score <= pool.high)
-        )
+    ranked = output.ranked()
+    for box, score, kind in zip(ranked.boxes_xyxy, ranked.scores, ranked.classes, strict=True):
+        fitting = np.flatnonzero((entries.classes == kind) & (pool.low <= score) & (score <= pool.high))
         fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box, tolerances)]
         if not len(fitting) or score < pool.best_certain_score() or score < spec.conf * (1 - 1e-3):
             return False

@@ -38,7 +38,7 @@ class Rule:
         measure, threshold = overlap, self.settings["iou"]
         if self.spec.nms == "diou":
             penalty = centre_penalty(emitted, others)
-            # Pow is by far the slowest node here, and nearly everyone has a power of 1.
+            # The usual power of 1 needs no pass over every pair.
             measure = overlap - (
                 penalty.apply("Pow", self.settings["diou_beta"]) if "diou_beta" in self.settings else penalty
             )

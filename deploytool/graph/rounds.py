@@ -53,9 +53,8 @@ def _unrivalled(table: Value, live: Value, rule: Rule) -> tuple[Value, Value]:
 
 
 def _still_live(scores: Value, table: Value, rule: Rule) -> tuple[Value, Value, Value]:
-    rows = scores.builder.count_to(scores.shape()).compress(
-        scores > rule.conf
-    )  # four times as fast as NonZero
+    # Compress is four times as fast as NonZero.
+    rows = scores.builder.count_to(scores.shape()).compress(scores > rule.conf)
     return rows, scores.take(rows, axis=0), _columns(table, rows)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.excuses import unexcused
 from deploytool.boxes.geometry import Floats, blocks, iou
-from deploytool.boxes.matching import match, unmatched
+from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import groups
 from deploytool.parity.results import Box, Counts, Drift, ImageDifference, Observed
 from deploytool.spec.suppression import Suppression
@@ -30,10 +30,10 @@ class Tally:
         self._observe(self.reference, expected)
         self._observe(self.candidate, actual)
 
-        missing, extra = unmatched(expected, pairs.expected), unmatched(actual, pairs.actual)
+        missing, extra = pairs.leftovers(expected, actual)
         lacking, differing = len(missing), len(missing) + len(extra)
         if differing and self.may_excuse:
-            missing, extra = unexcused(expected, actual, anchors, self.spec, self.tolerances)
+            missing, extra = unexcused(expected, actual, pairs, anchors, self.spec, self.tolerances)
 
         counts = self.counts
         counts.reference += len(expected)

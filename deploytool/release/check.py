@@ -11,6 +11,7 @@ from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.excuses import unexcused
 from deploytool.boxes.geometry import Floats
+from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.errors import CheckFailedError, InputError
@@ -110,7 +111,8 @@ def _conforms(result: FinalBoxes, anchors: Anchors, spec: Suppression) -> bool:
     if spec.nms in ("hard", "none"):
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
-    return not any(map(len, unexcused(expected, actual, anchors, spec, LAST_BITS)))
+    pairs = match(expected, actual, LAST_BITS)
+    return not any(map(len, unexcused(expected, actual, pairs, anchors, spec, LAST_BITS)))
 
 
 def _crowded_head(head: Head, conf: float) -> Floats:
