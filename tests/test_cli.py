@@ -108,3 +108,11 @@ def test_the_demo(tmp_path):
     done = subprocess.run([ROOT / "scripts" / "demo", tmp_path], capture_output=True, text=True, check=True)
     assert "PASS" in done.stdout
     assert os.path.getsize(done.stdout.split("Before and after: ")[1].strip()) > 10_000  # noqa: PTH202
+
+
+def test_the_config_is_not_overwritten(cli, raw, scenes, tmp_path):
+    config = tmp_path / "c.toml"
+    config.write_text("conf = 0.3")
+    for command in (["export"], ["predict", "--images", scenes, "--format", "coco"]):
+        assert cli(*command, raw, "-o", config, "--config", config).refused("overwrite an input")
+    assert config.read_text() == "conf = 0.3"

@@ -9,10 +9,22 @@ import click
 
 from deploytool.errors import InputError
 
+CONFIG_PATH = "deploytool.config"
+
+
+def spare_config(context: click.Context, _option: click.Parameter, output: Path | None) -> Path | None:
+    """The API protects the inputs that it reads, but never sees the config file."""
+    if output and CONFIG_PATH in context.meta:
+        from deploytool.files import refuse_to_overwrite
+
+        refuse_to_overwrite([output], [context.meta[CONFIG_PATH]])
+    return output
+
 
 def load_config(context: click.Context, _option: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
+    context.meta[CONFIG_PATH] = path
     group = context.find_root().command
     assert isinstance(group, click.Group)
     document = _read(path)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import deploytool
+from deploytool.cli.config import spare_config
 from deploytool.cli.options import PATH, common_options, model_options, suppression_options
 
 
@@ -23,7 +24,9 @@ class ExportCommand(click.Command):
 
 @click.command(cls=ExportCommand)
 @click.argument("model")
-@click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
+@click.option(
+    "-o", "--output", type=PATH, callback=spare_config, required=True, help="The ONNX file to write."
+)
 @click.option(
     "--target",
     metavar="NAME",

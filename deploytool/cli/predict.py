@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import deploytool
+from deploytool.cli.config import spare_config
 from deploytool.cli.options import PATH, common_options, images_option, model_options, suppression_options
 from deploytool.cli.progress import progress_bar
 from deploytool.errors import InputError, printable
@@ -12,7 +13,13 @@ from deploytool.errors import InputError, printable
 @click.command()
 @click.argument("model")
 @images_option
-@click.option("-o", "--output", type=PATH, help="A .json file for coco, or a folder for yolo and images.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    callback=spare_config,
+    help="A .json file for coco, or a folder for yolo and images.",
+)
 @click.option(
     "--format", "form", type=click.Choice(["coco", "yolo", "images"]), help="[default: coco for a .json file]"
 )
