@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from deploytool.analysis.prediction import Predictions, predict
     from deploytool.parity.results import Verdict
     from deploytool.parity.verify import verify
+    from deploytool.release.build import Build, build
     from deploytool.release.export import Export, export
     from deploytool.reports.detections import save_predictions
 
@@ -20,10 +21,12 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that `deploytool --help` does not wait for ONNX Runtime.
 _HOMES = {
+    "Build": "release.build",
     "Export": "release.export",
     "Inspection": "analysis.inspection",
     "Predictions": "analysis.prediction",
     "Verdict": "parity.results",
+    "build": "release.build",
     "export": "release.export",
     "inspect": "analysis.inspection",
     "predict": "analysis.prediction",
@@ -32,6 +35,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Build",
     "CannotRunError",
     "CheckFailedError",
     "DeploytoolError",
@@ -40,6 +44,7 @@ __all__ = [
     "Inspection",
     "Predictions",
     "Verdict",
+    "build",
     "export",
     "inspect",
     "predict",

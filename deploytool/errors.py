@@ -6,6 +6,7 @@ class DeploytoolError(Exception):
 
     def __init__(self, problem: str, *details: str, hint: str) -> None:
         super().__init__("\n  ".join([problem, *details, f"try: {hint}"]))
+        self.problem, self.details, self.hint = problem, details, hint
 
 
 class CheckFailedError(DeploytoolError):

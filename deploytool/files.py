@@ -51,11 +51,21 @@ def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None
             raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
 
 
+def require_writable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(
+            f"cannot write '{path}': '{folder}' is not a folder that you may write in",
+            hint="another path for -o",
+        )
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Whatever happens, `path` holds either its old content or all of the new."""
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
+        require_writable(path)
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         staged = target.with_name(f".deploytool-{secrets.token_hex(8)}")

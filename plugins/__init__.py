@@ -1,1 +1,1 @@
-"""The place for GPU code, installed as `deploytool.plugins`. No current target needs any."""
+"""The fused GPU kernel: `pytorch` calls it on CUDA tensors, and `registration` offers it to TensorRT."""

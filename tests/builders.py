@@ -8,8 +8,6 @@ from pathlib import Path
 
 import onnx
 import torch
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from models.detector import Detector
 
@@ -114,6 +112,9 @@ def parsed(path, text, functions=""):
 
 def average_precision(labels, results):
     """AP, AP50 and AP75 by pycocotools."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(labels)
         evaluation = COCOeval(truth, truth.loadRes(str(results)), "bbox")
@@ -121,3 +122,16 @@ def average_precision(labels, results):
         evaluation.accumulate()
         evaluation.summarize()
     return tuple(evaluation.stats[:3])
+
+
+def with_batch(size):
+    def edit(model):
+        del model.graph.value_info[:]
+        for value in (*model.graph.input, *model.graph.output):
+            setattr(
+                value.type.tensor_type.shape.dim[0],
+                "dim_value" if isinstance(size, int) else "dim_param",
+                size,
+            )
+
+    return edit

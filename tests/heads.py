@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.suppress import postprocess
+from deploytool.graph.emulate import emulated
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import DECODINGS, YOLOV8
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Method, Suppression
+from tests.kernel import around_the_kernel
 
 # Few distinct values, all exact in float32, so that ties and values on a threshold are common.
 SCORES = np.array([0, 0, 0, 0.125, 0.25, 0.25, 0.5, 0.5, 0.75, 1], np.float32)
@@ -103,15 +105,19 @@ def by_reference(raw, head, spec):
 
 
 @lru_cache(maxsize=32)
-def session(head, anchors, spec, target, opset):
+def lowered(head, anchors, spec, target, opset):
+    """The target "kernel" is `plugin`, with the kernel run for real."""
+    model = postprocessing_alone(
+        HeadFacts(head, anchors), "plugin" if target == "kernel" else target, spec, opset
+    ).model
+    if target == "kernel" and spec.nms != "none":
+        return around_the_kernel(model.SerializeToString())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        postprocessing_alone(HeadFacts(head, anchors), target, spec, opset).model.SerializeToString(), options
-    )
+    content = (emulated(model) if target == "efficientnms" else model).SerializeToString()
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    return lambda raw: session.run(None, {"head": raw})
 
 
 def by_graph(raw, head, spec, target="onnxruntime", opset=17, fixed=False):
-    return session(head, raw.shape[3 - head.channel_axis] if fixed else None, spec, target, opset).run(
-        None, {"head": raw}
-    )
+    return lowered(head, raw.shape[3 - head.channel_axis] if fixed else None, spec, target, opset)(raw)

@@ -160,8 +160,7 @@ def test_a_crash_is_neither_a_pass_nor_a_failed_gate(export, raw, monkeypatch):
     assert (outcome.status, "internal error" in outcome.err) == (4, True)
 
 
-def test_a_missing_runtime(cli, raw, scenes, monkeypatch):
-    assert cli("verify", raw, f"trt:{raw}", "--images", scenes).refused("on the CPU", status=3)
+def test_a_missing_runtime(cli, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _name: None)
     assert cli("inspect", FACTORY).refused("needs torch", "pip install", status=3)
 

@@ -1,4 +1,6 @@
-"""Every method and option, on every target, gives the reference's result."""
+"""Every method and option, on every target and in the GPU kernel, gives the reference's result."""
+
+from itertools import product
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.validity import is_valid_suppression
 from deploytool.data.batches import stream
 from deploytool.data.images import find_images
+from deploytool.errors import InputError
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import TARGETS, postprocessing_alone
 from deploytool.heads.families import DECODINGS, YOLOV5
@@ -34,8 +37,32 @@ OPTIONS = [
     {"min_area": 64},
     {"merge_iou": 0.25, "iou": 0.75},
 ]
-every_target = pytest.mark.parametrize("target", TARGETS)
+BEYOND_EFFICIENTNMS = {"class_group", "small_box", "pixel_offset"}
+LOWERINGS = [*TARGETS, "kernel"]
+
+
+def can(target, method="hard", options=()):
+    return target != "efficientnms" or (method == "hard" and BEYOND_EFFICIENTNMS.isdisjoint(options))
+
+
+def each_of(targets=LOWERINGS, methods=METHODS):
+    return pytest.mark.parametrize(
+        ("target", "method"), [case for case in product(targets, methods) if can(*case)]
+    )
+
+
+every_target = pytest.mark.parametrize("target", LOWERINGS)
 every_method = pytest.mark.parametrize("method", METHODS)
+every_option = pytest.mark.parametrize(
+    ("target", "method", "options"),
+    [case for case in product(LOWERINGS, METHODS, OPTIONS) if can(*case)],
+    ids=str,
+)
+
+
+def examples(count, target):
+    """Triton's interpreter is a hundred times as slow as ONNX Runtime."""
+    return settings(max_examples=count // 4 if target == "kernel" else count)
 
 
 def assert_conforms(raw, head, spec, target, **lowering):
@@ -75,37 +102,43 @@ def real_heads(data):
     return network.run(batch.tensor)["output0"]
 
 
-@every_target
-@every_method
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@settings(max_examples=40)
-@given(case=raw_heads())
-def test_each_option_on_generated_heads(case, options, method, target):
-    head, raw = case
-    assert_conforms(raw, head, Suppression(nms=method, **options), target)
+@every_option
+def test_each_option_on_generated_heads(options, method, target):
+    @examples(40, target)
+    @given(case=raw_heads())
+    def check(case):
+        head, raw = case
+        assert_conforms(raw, head, Suppression(nms=method, **options), target)
+
+    check()
 
 
 @every_target
-@settings(max_examples=400)
-@given(case=raw_heads(), spec=specs(), fixed=st.booleans())
-def test_options_in_combination(case, spec, fixed, target):
-    head, raw = case
-    assert_conforms(raw, head, spec, target, fixed=fixed)
+def test_options_in_combination(target):
+    @examples(400, target)
+    @given(case=raw_heads(), spec=specs(METHODS if can(target, "diou") else ["hard"]), fixed=st.booleans())
+    def check(case, spec, fixed):
+        head, raw = case
+        if not can(target, spec.nms, spec.in_effect()):
+            with pytest.raises(InputError, match="--target tensorrt"):
+                by_graph(raw, head, spec, target)
+            spec = Suppression(**spec.model_dump(exclude={*BEYOND_EFFICIENTNMS, "small_box_iou"}))
+        assert_conforms(raw, head, spec, target, fixed=fixed)
+
+    check()
 
 
-@every_target
-@every_method
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@every_option
 def test_each_option_on_real_heads(real_heads, options, method, target):
     spec = Suppression(nms=method, **options | {"conf": 0.01})
     assert sum(assert_conforms(real_heads, head_of(YOLOV5, 80), spec, target, fixed=True)) > 5
 
 
-@every_target
+@each_of(TARGETS, METHODS[:4])
 @pytest.mark.parametrize("opset", [12, 13, 17, 18, 23])
-@pytest.mark.parametrize("method", METHODS[:4])
 def test_every_opset_is_valid_and_conforms(opset, method, target):
-    extras = {"multi_label": True, "merge_iou": 0.3, "small_box": 30, "small_box_iou": 0.2, "min_area": 99}
+    extras = {"multi_label": True, "merge_iou": 0.3, "min_area": 99}
+    extras |= {"small_box": 30, "small_box_iou": 0.2} if can(target, method, ["small_box"]) else {}
     for family, options in zip(DECODINGS, ({}, {}, extras, extras), strict=True):
         head, spec = head_of(family), Suppression(nms=method, **options)
         model = postprocessing_alone(HeadFacts(head), target, spec, opset).model
@@ -113,8 +146,7 @@ def test_every_opset_is_valid_and_conforms(opset, method, target):
         assert assert_conforms(busy(head, 200), head, spec, target, opset=opset) > [20]
 
 
-@every_target
-@every_method
+@each_of()
 @pytest.mark.parametrize("position", range(3))
 def test_a_busy_image_beside_empty_ones(position, method, target):
     head = head_of(classes=80)
@@ -125,8 +157,7 @@ def test_a_busy_image_beside_empty_ones(position, method, target):
     ]
 
 
-@every_target
-@every_method
+@each_of()
 @pytest.mark.parametrize("falling", [True, False])
 def test_a_long_chain_of_boxes_that_each_overlap_only_the_next(falling, method, target):
     scores = np.linspace(0.99, 0.6, 700) if falling else np.full(700, 0.9)
@@ -135,8 +166,7 @@ def test_a_long_chain_of_boxes_that_each_overlap_only_the_next(falling, method, 
     assert count == (350 if method in ("hard", "diou") else 700)
 
 
-@every_target
-@every_method
+@each_of()
 def test_thousands_of_boxes_in_one_cluster(method, target):
     head = head_of(classes=1)
     assert assert_conforms(busy(head, 9000, spread=12), head, Suppression(nms=method, conf=0.001), target) > [
@@ -151,8 +181,7 @@ def test_small_twins_of_a_high_class_keep_their_precision(target):
     assert assert_conforms(raw, head_of(classes=1203), Suppression(iou=0.5), target) == [1]
 
 
-@every_target
-@every_method
+@each_of()
 def test_a_box_too_large_for_float32_harms_no_other(method, target):
     raw = single((0, 0, 1e30, 1e30, 0.9, 0), (0, 0, 1e30, 1e30, 0.8, 0), (0, 0, 9, 9, 0.5, 0))
     assert assert_conforms(raw, head_of(), Suppression(nms=method), target) == [1]
@@ -186,7 +215,7 @@ def test_portable_has_fixed_shapes_and_operators_that_tensorrt_builds(method, an
         assert len(loop.output) == len(loop.input) - 2  # state only: early exit leaves stacked rows unsized
 
 
-@every_target
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt", "portable", "plugin"])
 @pytest.mark.parametrize(
     ("method", "name"),
     [("diou", "DIoUNMS"), ("soft-linear", "SoftNMSLinear"), ("soft-gaussian", "SoftNMSGaussian")],
@@ -199,6 +228,6 @@ def test_each_custom_operator_is_one_named_function(method, name, target):
     assert (
         calls
         == [(each.domain, each.name) for each in model.functions]
-        == [("deploytool", name), ("deploytool", "MergeBoxes")]
+        == [("deploytool", "Fused" * (target == "plugin") + name), ("deploytool", "MergeBoxes")]
     )
     assert not any(node.domain for each in model.functions for node in every_node(each.node))

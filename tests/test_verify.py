@@ -264,7 +264,8 @@ def test_an_iou_of_1_is_no_nms_unless_asked_for(cli, raw, scenes, tmp_path):
 
 def test_a_stricter_filter_in_front_of_the_nms_is_found(cli, raw, exported, scenes, tmp_path):
     def tighten(model):
-        step = next(node for node in model.graph.node if node.op_type == "Greater")
+        conf = [each.name for each in model.graph.initializer if each.raw_data == np.float32(0.25).tobytes()]
+        (step,) = (node for node in model.graph.node if node.op_type == "Greater" and node.input[1] in conf)
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.2505), "tighter"))
         step.input[1] = "tighter"
 

@@ -1,6 +1,7 @@
 """`inspect`: which head is this, does it need NMS, and has it one?"""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from typing_extensions import Unpack
 
@@ -10,11 +11,14 @@ from deploytool.heads.families import family_named
 from deploytool.heads.probe import choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import settle
-from deploytool.heads.survey import NmsState, nms_in_graph, survey
+from deploytool.heads.survey import NmsState, nms_in_engine, nms_in_graph, survey
 from deploytool.release.conversion import as_onnx
+from deploytool.runtimes.engines.plan import is_engine, read_plan
+from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.runtimes.sources import open_models
+from deploytool.runtimes.sources import open_models, refuse_prefix, without_prefix
 from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.engine import EngineContract
 from deploytool.spec.head import Family
 from deploytool.spec.options import ModelOptions, Request, parse_options
 from deploytool.spec.preprocess import Preprocess
@@ -24,8 +28,8 @@ from deploytool.spec.tensors import Precision, TensorInfo
 @dataclass(frozen=True)
 class Inspection:
     model: str
-    opset: int
-    precision: Precision
+    opset: int | None  # an engine has none
+    precision: Precision | None
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     nms: NmsState
@@ -35,21 +39,25 @@ class Inspection:
     preprocess: Preprocess | None = None
     preprocess_origin: str | None = None
     names: tuple[str, ...] | None = None
+    engine: EngineContract | None = None
 
 
 def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
     """A PyTorch model is inspected as the ONNX graph that it exports to."""
     request = parse_options(options)
     family = family_named(request.head)
+    path = Path(without_prefix(str(model))[1])
+    if not is_engine(path):
+        refuse_prefix(model, "inspect")
+    elif engine := read_plan(path).contract:
+        return _built(str(model), engine)
     (source,) = open_models([model], request)
-    graph = (
-        source
-        if isinstance(source, OnnxModel)
-        else as_onnx(source, choose_shape(source, request.input_shape).dims)
-    )
+    graph = source
+    if not source.outputs:
+        graph = as_onnx(source, choose_shape(source, request.input_shape).dims)
     found = Inspection(
         model=source.label,
-        opset=opset_of(graph.proto),
+        opset=opset_of(graph.proto) if isinstance(graph, OnnxModel) else None,
         precision=graph.precision,
         inputs=graph.inputs,
         outputs=graph.outputs,
@@ -57,14 +65,28 @@ def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
         contract=read_contract(graph.metadata, graph.label),
     )
     # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
-    return (
-        found
-        if found.nms.status == "present"
-        else _probed(found, graph.within_supported_opset(), family, request)
+    if found.nms.status == "present":
+        return found
+    return _probed(
+        found, graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph, family, request
     )
 
 
-def _probed(found: Inspection, graph: OnnxModel, family: Family | None, request: Request) -> Inspection:
+def _built(label: str, engine: EngineContract) -> Inspection:
+    """From its contract alone, which needs no GPU."""
+    return Inspection(
+        model=label,
+        opset=None,
+        precision=engine.precision,
+        inputs=engine.inputs,
+        outputs=engine.outputs,
+        nms=nms_in_engine(engine),
+        contract=read_contract(engine.metadata, label),
+        engine=engine,
+    )
+
+
+def _probed(found: Inspection, graph: Model, family: Family | None, request: Request) -> Inspection:
     surveyed = survey(graph, choose_shape(graph, request.input_shape), family)
     # Exporters leave sizes unnamed or stale, so the probe's are shown, except for the batch.
     outputs = tuple(

@@ -30,6 +30,8 @@ from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
 from deploytool.spec.suppression import Suppression
 
+EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
+
 
 @dataclass(frozen=True, eq=False)
 class ImagePrediction:
@@ -62,6 +64,7 @@ def predict(
     *,
     labels: PathLike | None = None,
     before: PathLike | None = None,
+    allow_emulated: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Predictions:
@@ -73,7 +76,7 @@ def predict(
     files = find_images(images)
     coco = read_labels(Path(labels)) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
-    models = open_models([model, *([before] if before else [])], request)
+    models = open_models([model, *([before] if before else [])], request, allow_emulated)
     detector = _detector(models[0], request, request.input_shape)
     raw = _raw_detector(models[1], request, detector.size) if before else None
     head, settings = _settle(detector.survey, request)
@@ -107,7 +110,7 @@ def predict(
         model=models[0].label,
         settings=settings,
         suppressed_on_host=reading is not None,
-        warnings=reading.objections if reading else (),
+        warnings=(*(reading.objections if reading else ()), *([EMULATED] if models[0].emulated else [])),
         category_ids=None if categories is None else tuple(categories),
         images=tuple(found),
         inputs=(*read, *([Path(labels)] if labels else [])),

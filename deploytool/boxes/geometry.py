@@ -9,6 +9,7 @@ Mask = NDArray[np.bool_]
 
 
 TINY = 1e-30  # keeps 0 / 0 at 0, and is lost in any other sum
+LONGEST_SIDE = 1e18  # areas and squared diagonals still fit in float32
 
 
 def sides(boxes: Floats) -> Floats:
@@ -20,10 +21,10 @@ def area(boxes: Floats, pixel_offset: bool = False) -> Floats:
 
 
 def well_formed(boxes: Floats) -> Mask:
-    """Not inverted, and finite up to its squared diagonal. A box of zero area is well formed."""
+    """Not inverted, and of a finite size. A box of zero area is well formed."""
     with np.errstate(all="ignore"):
         size = sides(boxes)
-        return np.asarray((size >= 0).all(-1) & ((size * size).sum(-1) < np.inf))
+        return np.asarray(((size >= 0) & (size < np.float32(LONGEST_SIDE))).all(-1))
 
 
 def iou(a: Floats, b: Floats, pixel_offset: bool = False) -> Floats:

@@ -32,7 +32,10 @@ class ExportCommand(click.Command):
     metavar="NAME",
     default="onnxruntime",
     show_default=True,
-    help="onnxruntime, or portable for fixed shapes.",
+    help="onnxruntime, tensorrt, efficientnms, portable or plugin.",
+)
+@click.option(
+    "--precision", metavar="fp16", help="Put the network in half precision. Decoding and NMS stay fp32."
 )
 @click.option(
     "--dynamic",

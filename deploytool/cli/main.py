@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import click
 
 import deploytool
+from deploytool.cli.build import build
 from deploytool.cli.export import export
 from deploytool.cli.inspect import inspect
 from deploytool.cli.predict import predict
@@ -17,7 +18,7 @@ INTERNAL_ERROR, INTERRUPTED = 4, 130
 
 
 @click.group(
-    commands=[inspect, export, verify, predict],
+    commands=[inspect, export, build, verify, predict],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(deploytool.__version__, prog_name="deploytool")
@@ -25,8 +26,9 @@ def cli() -> None:
     """Find missing NMS in a detector, splice it in, and prove that the boxes match.
 
     \b
-    A MODEL is an .onnx, .pt2 or TorchScript file, a factory (file.py:name or
-    package.module:name, with --weights), or ultralytics:FILE.pt.
+    A MODEL is an .onnx, .engine, .pt2 or TorchScript file, a factory (file.py:name
+    or package.module:name, with --weights), or ultralytics:FILE.pt. To run it on
+    a GPU, put torch-cuda:, ort-cuda:, ort-trt:, trt: or trt-rtx: before it.
 
     \b
     Exit status: 0 success, 1 the gate failed, 2 bad usage or input,

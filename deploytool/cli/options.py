@@ -31,6 +31,10 @@ def _shape(_context: click.Context, _option: click.Parameter, text: str | None) 
         raise click.BadParameter(f"'{text}' is not a shape such as 1,3,640,640") from None
 
 
+def shape_option(name: str, purpose: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar="B,C,H,W", callback=_shape, help=purpose)
+
+
 def _weights(context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     """A config file also serves the commands that are given the export, which needs no weights."""
     if path is None or context.get_parameter_source("weights") is not ParameterSource.DEFAULT_MAP:
@@ -50,12 +54,7 @@ model_options = _all_of(
         metavar="NAME",
         help="Read the output as this head (yolov5, yolov8, ...) instead of recognising it.",
     ),
-    click.option(
-        "--input-shape",
-        metavar="B,C,H,W",
-        callback=_shape,
-        help="For the sizes that the model leaves open. H,W will do.",
-    ),
+    shape_option("--input-shape", "For the sizes that the model leaves open. H,W will do."),
     click.option(
         "--weights", type=PATH, callback=_weights, help="A state dict or safetensors file for a factory."
     ),
@@ -105,6 +104,12 @@ suppression_options = _all_of(
 
 images_option = click.option(
     "--images", type=PATH, required=True, help="A folder, an image or a quoted glob."
+)
+
+emulation_option = click.option(
+    "--allow-emulated",
+    is_flag=True,
+    help="Let standard operators stand in for EfficientNMS_TRT on ONNX Runtime.",
 )
 
 common_options = _all_of(

@@ -5,7 +5,14 @@ import click
 
 import deploytool
 from deploytool.cli.config import spare_config
-from deploytool.cli.options import PATH, common_options, images_option, model_options, suppression_options
+from deploytool.cli.options import (
+    PATH,
+    common_options,
+    emulation_option,
+    images_option,
+    model_options,
+    suppression_options,
+)
 from deploytool.cli.progress import progress_bar
 from deploytool.errors import InputError, printable
 
@@ -27,6 +34,7 @@ from deploytool.errors import InputError, printable
 @click.option(
     "--before", metavar="RAW_MODEL", help="With images: draw this model's boxes, unsuppressed, on the left."
 )
+@emulation_option
 @suppression_options
 @model_options
 @common_options

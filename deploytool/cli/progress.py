@@ -1,14 +1,30 @@
-"""A progress bar on standard error, when that is a terminal."""
+"""Progress on standard error."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+SECONDS_BETWEEN_LINES = 10
+
+
+def _lines(title: str) -> Callable[[int, int], None]:
+    last = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            print(f"{title}: {done / total:.0%}", file=sys.stderr, flush=True)
+
+    return report
+
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(title: str, in_logs: bool = False) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar in a terminal. `in_logs` is for work so long that a CI job might be taken for dead."""
     if not sys.stderr.isatty():
-        yield None
+        yield _lines(title) if in_logs else None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

@@ -4,7 +4,13 @@ from typing import Any
 import click
 
 import deploytool
-from deploytool.cli.options import common_options, images_option, model_options, suppression_options
+from deploytool.cli.options import (
+    common_options,
+    emulation_option,
+    images_option,
+    model_options,
+    suppression_options,
+)
 from deploytool.cli.progress import progress_bar
 
 
@@ -19,6 +25,7 @@ from deploytool.cli.progress import progress_bar
     "--min-boxes", default=1, show_default=True, help="The fewest reference boxes that make a test."
 )
 @click.option("--require", metavar="RUNTIME", multiple=True, help="Exit 3 unless this runtime executes.")
+@emulation_option
 @suppression_options
 @model_options
 @common_options

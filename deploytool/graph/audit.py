@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import onnx
 
-from deploytool.graph.flow import Flow, Step, as_written
+from deploytool.graph.flow import QUANTISED, Flow, Step, as_written
 from deploytool.graph.methods import ATTRIBUTES, FUNCTION_NAMES
+from deploytool.spec.fused import FUSED_NAMES
+from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import Precision, TensorInfo
 
 # Each operator's attributes for its score and IoU thresholds.
@@ -22,7 +24,6 @@ PLUGIN_ATTRIBUTES = {
     "TRTBatchedNMS": ("score_threshold", "iou_threshold"),
 }
 T = TypeVar("T")
-QUANTISED = {"DequantizeLinear", "QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,18 @@ def agreed(values: Iterable[T]) -> T | None:
     """The value, if all are the same one."""
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
+
+
+def differences(in_graph: Mapping[str, float | str], spec: Suppression) -> Iterator[str]:
+    """The settings that the graph has otherwise."""
+    for name, value in in_graph.items():
+        expected = getattr(spec, name)
+        # Wide enough for a threshold that was stored in half precision.
+        close = (
+            isinstance(value, float) and expected is not None and math.isclose(value, expected, rel_tol=5e-4)
+        )
+        if value != expected and not close:
+            yield name
 
 
 def precision_of(flow: Flow) -> Precision:
@@ -93,13 +106,18 @@ def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bo
 
 
 def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
-    methods = {name: method for method, name in FUNCTION_NAMES.items()}
+    methods = {name: method for names in (FUNCTION_NAMES, FUSED_NAMES) for method, name in names.items()}
     numbers: dict[str, float | None]
     if nms.op in methods:
-        numbers = {name: _number(nms, name) for name in ATTRIBUTES}
+        # The kernel's node has every attribute, whether it applies or not.
+        idle = {*Suppression(nms=methods[nms.op]).idle_fields()}
+        idle |= set() if nms.attribute("small_box") else {"small_box", "small_box_iou"}
+        numbers = {name: _number(nms, name) for name in ATTRIBUTES if name not in idle}
     elif nms.op in PLUGIN_ATTRIBUTES:
         conf, iou = PLUGIN_ATTRIBUTES[nms.op]
-        numbers = {"conf": _number(nms, conf), "iou": _number(nms, iou)}
+        numbers = {"conf": _inclusive(nms, conf), "iou": _inclusive(nms, iou)}
+        if nms.attribute("class_agnostic") in (0, 1):
+            numbers["agnostic"] = bool(nms.attribute("class_agnostic"))
     elif nms.op == "NonMaxSuppression":
         numbers = dict(zip(("iou", "conf"), map(flow.scalar, nms.inputs[3:]), strict=False))
     else:
@@ -115,6 +133,15 @@ def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
 def _number(step: Step, attribute: str) -> float | None:
     value = step.attribute(attribute)
     return as_written(np.float32(value)) if isinstance(value, float) else None
+
+
+def _inclusive(step: Step, attribute: str) -> float | None:
+    """A plugin that compares with >= is given 0.25000003 to mean above 0.25."""
+    value = _number(step, attribute)
+    if value is None:
+        return None
+    below = 0.0 if value < 1e-37 else as_written(np.nextafter(np.float32(value), np.float32(0)))
+    return min(value, below, key=lambda each: len(str(each)))
 
 
 def _earlier_threshold(flow: Flow, nms: Step) -> float | None:

@@ -88,9 +88,14 @@ class Builder:
         inputs: Sequence["Value"],
         settings: Mapping[str, float],
         body: Callable[..., Sequence["Value"]],
+        others: Mapping[str, float | str] | None = None,
     ) -> list["Value"]:
-        """One node, defined by a function of that name. `body` gets the inputs, then the settings by name."""
-        function = gs.Function(name, DOMAIN, opset=self.graph.opset, attrs=dict.fromkeys(settings))
+        """One node, defined by a function of that name. `body` gets the inputs, then the settings by name.
+
+        The node also has the `others` as attributes, which the body does not read.
+        """
+        attributes = {**(others or {}), **{key: float(value) for key, value in settings.items()}}
+        function = gs.Function(name, DOMAIN, opset=self.graph.opset, attrs=dict.fromkeys(attributes))
         parameters = [self._input(each.dtype) for each in inputs]
 
         def define() -> Sequence[Value]:
@@ -103,7 +108,6 @@ class Builder:
 
         results = self._build(function, parameters, define)
         self.graph.functions.append(function)
-        attributes = {key: float(value) for key, value in settings.items()}
         return self.node(name, inputs, [result.dtype for result in results], DOMAIN, **attributes)
 
     def _input(self, dtype: DTypeLike, shape: Sequence[int] | None = None) -> "Value":

@@ -14,6 +14,7 @@ from deploytool.graph.builder import DOMAIN
 MOST_STEPS = 1_000_000
 DEEPEST_NESTING = 64
 KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "DequantizeLinear", "QuantizeLinear"}
+QUANTISED = {"DequantizeLinear", "QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"}
 HAS_WEIGHTS = {
     "Conv",
     "ConvTranspose",
@@ -77,6 +78,14 @@ class Flow:
         # A vector of weights is arithmetic: the expectation over distance bins, or a sum.
         weights = filter(None, map(self._constant, step.inputs))
         return any(sum(size > 1 for size in tensor.dims) > 1 for tensor in weights)
+
+    def learned_outputs(self) -> set[str]:
+        """As the model names them, for the layers that are in no function or other body."""
+        layers = (step for step in self.steps if not step.inside and self.is_learned(step))
+        return {name.rpartition("#")[0] for step in layers for name in step.outputs}
+
+    def is_quantised(self) -> bool:
+        return any(step.op in QUANTISED for step in self.steps)
 
     def scalar(self, name: str) -> float | None:
         tensor = self._constant(name)

@@ -69,11 +69,28 @@ def competing_groups(classes: Value, count: int, spec: Suppression) -> tuple[Val
 
 
 def suppress(ranked: Candidates, classes: int, spec: Suppression, algorithm: Algorithm) -> Candidates:
-    def body(boxes: Value, scores: Value, groups: Value, settings: Mapping[str, Value]) -> list[Value]:
-        return [algorithm(box_table(boxes, scores, groups, spec.pixel_offset), scores, Rule(spec, settings))]
+    if spec.nms == "none":
+        return ranked
 
-    unused = {*spec.idle_fields(), *(["diou_beta"] if spec.diou_beta == 1 else [])}
-    settings = spec.model_dump(include=set(ATTRIBUTES) - unused, exclude_none=True)
+    def body(boxes: Value, scores: Value, groups: Value, settings: Mapping[str, Value]) -> list[Value]:
+        return [final_scores(boxes, scores, groups, spec, settings, algorithm)]
+
     inputs = [ranked.boxes_xyxy, ranked.scores, competing_groups(ranked.classes, classes, spec)[0]]
-    (scores,) = ranked.scores.builder.call(FUNCTION_NAMES[spec.nms], inputs, settings, body)
+    (scores,) = ranked.scores.builder.call(FUNCTION_NAMES[spec.nms], inputs, used_settings(spec), body)
     return replace(ranked, scores=scores)
+
+
+def final_scores(
+    boxes: Value,
+    scores: Value,
+    groups: Value,
+    spec: Suppression,
+    settings: Mapping[str, Value],
+    algorithm: Algorithm,
+) -> Value:
+    return algorithm(box_table(boxes, scores, groups, spec.pixel_offset), scores, Rule(spec, settings))
+
+
+def used_settings(spec: Suppression) -> dict[str, float]:
+    unused = {*spec.idle_fields(), *(["diou_beta"] if spec.diou_beta == 1 else [])}
+    return spec.model_dump(include=set(ATTRIBUTES) - unused, exclude_none=True)

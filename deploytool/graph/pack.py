@@ -9,19 +9,25 @@ from deploytool.spec.suppression import Suppression
 
 
 def finish(survivors: Candidates, spec: Suppression) -> list[Value]:
-    """num_dets [B,1], boxes [B,K,4], scores [B,K] and classes [B,K], by falling score, padded with zeros."""
-    best = survivors.best(spec.max_det)
-    if spec.merge_iou is not None:
-        best = merge(best, spec).best(spec.max_det)
+    return finish_ranked(survivors.best(spec.max_det), spec)
+
+
+def finish_ranked(best: Candidates, spec: Suppression) -> list[Value]:
+    return pack(best if spec.merge_iou is None else merge(best, spec).best(spec.max_det), spec.max_det)
+
+
+def pack(best: Candidates, rows: int) -> list[Value]:
+    """num_dets [B,1], boxes [B,rows,4], scores [B,rows] and classes [B,rows], padded with zeros."""
     valid = best.scores > 0
     flags = valid.cast(np.int32)
-    builder = valid.builder
-    missing = builder.constant([spec.max_det]) - best.scores.size(1) if best.rows is None else None
+    missing = valid.builder.constant([rows]) - best.scores.size(1) if best.rows is None else None
 
     def padded(value: Value, after_each_axis: list[int]) -> Value:
         widths = [0] * len(after_each_axis) + after_each_axis
+        if best.rows == rows:
+            return value
         return value.pad(
-            missing * widths if missing else [width * (spec.max_det - (best.rows or 0)) for width in widths]
+            missing * widths if missing else [width * (rows - (best.rows or 0)) for width in widths]
         )
 
     return [

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploytool.boxes.decode import decode
+from deploytool.boxes.geometry import LONGEST_SIDE
 from deploytool.graph.builder import Value
 from deploytool.spec.head import BOX_CHANNELS, Head
 from deploytool.spec.suppression import Suppression
@@ -48,17 +49,24 @@ class Candidates:
 def select_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
     head = facts.head
     channels = _promising_anchors(raw, head, spec.conf) if facts.probabilities else _channels_first(raw, head)
-    return _rank(channels, None, head, spec)
+    return _ranked(_offers(channels, None, head, spec), spec)
 
 
 def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+    return _ranked(offer_fixed(raw, facts, spec), spec)
+
+
+def offer_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+    """Not ranked or capped yet, and `rows` is a lower bound. Equal scores are already in order."""
     channels = _channels_first(raw, facts.head)
     if facts.anchors is None:
         # Empty anchors, so that there are enough rows however small the image.
-        return _rank(
-            channels.pad([0, 0, 0, 0, 0, spec.max_candidates]), spec.max_candidates, facts.head, spec
-        )
-    return _rank(channels, facts.anchors, facts.head, spec)
+        channels = channels.pad([0, 0, 0, 0, 0, spec.max_candidates])
+    return _offers(channels, facts.anchors or spec.max_candidates, facts.head, spec)
+
+
+def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
+    return offers if spec.multi_label else offers.best(spec.max_candidates)
 
 
 def _channels_first(raw: Value, head: Head) -> Value:
@@ -99,12 +107,12 @@ def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
     return flags.sum(1, keep=False).max(0).apply("Clip", 1, limit).cast(np.int64)
 
 
-def _rank(channels: Value, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
+def _offers(channels: Value, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
     boxes, scores = decode(channels, head, channels.builder)
     low, high = channels.builder.split(boxes, [2, 2], axis=1)
     size = high - low
-    # NaN or infinite for exactly the boxes that are not well formed.
-    usable = (size.apply("Sqrt") + size * size).sum(1) < np.inf
+    # No squares: where a builder is left to choose fp16, they overflow for a side of 256 pixels.
+    usable = ((size >= 0) & (size < LONGEST_SIDE)).cast(np.float32).sum(1) > 1
     if spec.min_area:
         usable = usable & (size.product(1) >= spec.min_area)
     offer = _every_class if spec.multi_label else _best_class
@@ -117,8 +125,12 @@ def _best_class(
     classes = scores.argmax(1)
     best = scores.take(classes, axis=1)
     best = best.where(usable & (best > spec.conf)).reshape([0, -1])
-    finite = _weighted_sum(scores, np.ones(head.classes, np.bool_), axis=1).apply("Abs") < np.inf
-    return Candidates(boxes, best.where(finite), classes.reshape([0, -1]), anchors).best(spec.max_candidates)
+    # TensorRT-RTX has no float32 MatMul for Turing GPUs.
+    total = (
+        scores.sum(1, keep=False) if anchors else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
+    )
+    finite = total.apply("Abs") < np.inf
+    return Candidates(boxes, best.where(finite), classes.reshape([0, -1]), anchors)
 
 
 def _every_class(

@@ -6,17 +6,24 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from deploytool.graph.builder import DOMAIN, LOWEST_OPSET, Builder, Value
+from deploytool.graph.builder import LOWEST_OPSET, Builder, Value
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.select import HeadFacts
-from deploytool.graph.targets import onnxruntime, portable
-from deploytool.spec.contract import METADATA_KEY, Contract, Target
+from deploytool.graph.surgery import export_like
+from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
+from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import Target, require_expressible
 from deploytool.spec.tensors import OUTPUT_NAMES
 
-TARGETS = {"onnxruntime": onnxruntime.lower, "portable": portable.lower}
-FIRST_IR_WITH_FUNCTIONS = 8
+TARGETS = {
+    "onnxruntime": onnxruntime.lower,
+    "tensorrt": tensorrt.lower,
+    "efficientnms": efficientnms.lower,
+    "portable": portable.lower,
+    "plugin": plugin.lower,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ def splice(
     source: onnx.ModelProto, output: str, facts: HeadFacts, target: Target, spec: Suppression
 ) -> Spliced:
     """Replaces the model's outputs by the detections in `output`. The source is left as it is."""
+    require_expressible(target, spec)
     graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
     builder = Builder(graph)
     tensor = next(each for each in graph.outputs if each.name == output)
@@ -44,9 +52,7 @@ def splice(
         result.tensor.name, result.tensor.dtype, result.tensor.shape = name, result.dtype, shape
     graph.outputs = [result.tensor for result in results]
 
-    model = gs.export_onnx(graph.cleanup(recurse_subgraphs=False, recurse_functions=False))
-    _carry_over(source, model)
-    return Spliced(model, facts.head, spec, raw.tensor.name)
+    return Spliced(export_like(source, graph), facts.head, spec, raw.tensor.name)
 
 
 def postprocessing_alone(facts: HeadFacts, target: Target, spec: Suppression, opset: int) -> Spliced:
@@ -76,19 +82,3 @@ def _free_output_names(builder: Builder) -> None:
 def _batch_size(graph: gs.Graph) -> int | str:
     shape = graph.inputs[0].shape
     return shape[0] if shape and shape[0] and shape[0] != -1 else "batch"
-
-
-def _carry_over(source: onnx.ModelProto, model: onnx.ModelProto) -> None:
-    """What graphsurgeon drops."""
-    model.domain, model.model_version, model.doc_string = (
-        source.domain,
-        source.model_version,
-        source.doc_string,
-    )
-    model.metadata_props.extend(source.metadata_props)
-    model.graph.metadata_props.extend(source.graph.metadata_props)
-    ours = [function for function in model.functions if function.domain == DOMAIN]
-    del model.functions[:]
-    model.functions.extend([*source.functions, *ours])
-    if ours:
-        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)

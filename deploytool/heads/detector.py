@@ -42,9 +42,10 @@ class Detector:
             )
         self.size = survey.shape.size
         unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
-        self.batch_size = (
-            self.model.fixed_batch or survey.shape.given_batch or (1 if unbatched else FREE_BATCH)
+        usual = min(
+            1 if unbatched else FREE_BATCH, self.model.profile.max[0] if self.model.profile else FREE_BATCH
         )
+        self.batch_size = self.model.fixed_batch or survey.shape.given_batch or usual
 
     def run(self, images: Floats) -> list[RawHead | FinalBoxes]:
         results: list[RawHead | FinalBoxes] = []

@@ -61,6 +61,8 @@ def stated_size(model: Model) -> tuple[tuple[int, int], str] | None:
     match model.input.shape:
         case (_, _, int(height), int(width)):
             return (height, width), "model"
+    if model.profile and len(usual := model.profile.opt) == 4:
+        return (usual[2], usual[3]), "engine"
     contract = read_contract(model.metadata, model.label)
     if contract and contract.input_size:
         return contract.input_size, "contract"

@@ -95,10 +95,5 @@ def _validated(values: Mapping[str, Any], origins: Mapping[str, str]) -> Suppres
         raise InputError(
             f"{flag(field)} ({origins[field]}) {message}", hint=f"another {flag(field)}"
         ) from error
-    for name, reason in suppression.idle_fields().items():
-        # Stating that something is off asks for no effect.
-        if origins.get(name) == "given" and getattr(suppression, name) is not False:
-            raise InputError(
-                f"{flag(name)} has no effect {reason}", hint="leave it out of the flags and of any --config"
-            )
+    suppression.refuse_idle([name for name, origin in origins.items() if origin == "given"])
     return suppression

@@ -12,6 +12,7 @@ from deploytool.graph.audit import NmsNode, agreed, find_nms
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.heads.recognise import Reading, obey, recognise
 from deploytool.runtimes.model import Model
+from deploytool.spec.engine import EngineContract
 from deploytool.spec.head import Family
 from deploytool.spec.metadata import read_notes
 
@@ -38,6 +39,8 @@ class Survey:
 
 def nms_in_graph(model: Model) -> NmsState:
     """Present or missing, by the operators alone. Nothing is run."""
+    if model.engine:
+        return nms_in_engine(model.engine)
     if model.flow is None:
         return NmsState("missing", ())
     nodes = tuple(find_nms(model.flow, model.outputs))
@@ -51,11 +54,17 @@ def nms_in_graph(model: Model) -> NmsState:
     )
 
 
+def nms_in_engine(engine: EngineContract) -> NmsState:
+    if engine.nms is None:
+        return NmsState("missing", ("it was built from a graph with no NMS operator",))
+    return NmsState("present", ("it was built from a graph with NMS",), engine.nms)
+
+
 def survey(model: Model, shape: InputShape, family: Family | None) -> Survey:
     nms = nms_in_graph(model)
     outputs = model.run(probe_tensor(shape.dims))
     finished = _looks_finished(outputs)
-    if nms.status == "missing" and finished and model.flow is None:
+    if nms.status == "missing" and finished and model.flow is None and model.engine is None:
         nms = NmsState("present", ("it returns final boxes",))
     if nms.status == "present":
         refusal = None if read_final(outputs) else unknown_layout(model, outputs)

@@ -1,12 +1,12 @@
 """The test that a candidate is put to. The candidate proposes it, but does not get to set it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from deploytool.boxes.outputs import read_final
 from deploytool.errors import InputError
+from deploytool.graph.audit import differences
 from deploytool.heads.settings import Layer, Settings, contract_settings, settle
 from deploytool.heads.survey import Survey
 from deploytool.parity.results import Finding
@@ -70,12 +70,14 @@ def _lacks_nms(candidate: Survey, settings: Settings) -> bool:
     spec, given = settings.suppression, settings.given()
     if candidate.nms.status == "missing":
         return candidate.reading is not None or given.get("nms") != "none"
+    if spec.nms == "none":
+        return "nms" not in given
     return spec.iou == 1 and "iou" not in spec.idle_fields() and "iou" not in given
 
 
 def _found_in_graph(candidate: Survey) -> dict[str, float | str]:
     found = dict(candidate.nms.settings)
-    images = read_final(candidate.probed) if candidate.model.flow and not candidate.reading else None
+    images = read_final(candidate.probed) if candidate.model.outputs and not candidate.reading else None
     if images and (rows := images[0].capacity):
         # Without padding or a declared size, the rows may be just those that the probe gave.
         declared = any(
@@ -106,17 +108,10 @@ def _against_the_user(contract: Contract | None, settings: Settings, head: str |
 
 
 def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) -> Iterator[Finding]:
-    for name, value in in_graph.items():
-        expected = getattr(settings.suppression, name)
-        # Wide enough for a threshold that was stored in half precision.
-        close = (
-            isinstance(value, float) and expected is not None and math.isclose(value, expected, rel_tol=5e-4)
-        )
-        if value != expected and not close:
-            message = (
-                f"{flag(name)} should be {expected} ({settings.origins[name]}), but the graph has {value}"
-            )
-            yield Finding("graph-differs", message, EXPORT_AGAIN)
+    for name in differences(in_graph, settings.suppression):
+        expected = f"{getattr(settings.suppression, name)} ({settings.origins[name]})"
+        message = f"{flag(name)} should be {expected}, but the graph has {in_graph[name]}"
+        yield Finding("graph-differs", message, EXPORT_AGAIN)
 
 
 def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:

@@ -72,6 +72,7 @@ class Run:
     model: str
     runtime: Runtime
     runtime_version: str
+    emulated: bool  # standard operators stood in for a TensorRT plugin
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
 
 
 def run_of(model: Model) -> Run:
-    return Run(model.label, model.runtime, model.runtime_version)
+    return Run(model.label, model.runtime, model.runtime_version, model.emulated)
 
 
 class Trial:

@@ -36,6 +36,7 @@ def verify(
     precision: Precision | None = None,
     min_boxes: int = 1,
     require: Sequence[Runtime] = (),
+    allow_emulated: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Verdict:
@@ -48,14 +49,15 @@ def verify(
             "a check that compares nothing is no pass", hint="a candidate, and --min-boxes 1 or more"
         )
     files = find_images(images)
-    models = open_models([reference, *sources], request)
+    models = open_models([reference, *sources], request, allow_emulated)
     runtimes = _require_runtimes(models, require)
+    precisions = [precision or _own_precision(model) for model in models[1:]]
 
     expected, *actual = _survey_all(models, request)
     truth = Reference(Detector(expected))
     trials = [
-        Trial(truth, Detector(each), examine(each, expected, request), precision or each.model.precision)
-        for each in actual
+        Trial(truth, Detector(each), examine(each, expected, request), tolerances)
+        for each, tolerances in zip(actual, precisions, strict=True)
     ]
     _refuse_self_comparison(models[0], trials)
     size = truth.detector.size
@@ -79,12 +81,22 @@ def _require_runtimes(models: Sequence[Model], required: Sequence[Runtime]) -> t
     runtimes = tuple(dict.fromkeys(model.runtime for model in models))
     for runtime in required:
         require_choice("require", runtime, get_args(Runtime))
-        if runtime not in runtimes:
+        # TensorRT-RTX is another product, and ONNX Runtime gives TensorRT only a part of the graph.
+        if not any(runtime in (ran, ran.removesuffix("-cuda").removesuffix("-tensorrt")) for ran in runtimes):
             raise CannotRunError(
                 f"--require {runtime}, but these models run on {' and '.join(runtimes)}",
                 hint=f"a model that runs on {runtime}",
             )
     return runtimes
+
+
+def _own_precision(model: Model) -> Precision:
+    if model.precision is None:
+        raise InputError(
+            f"'{model.label}' does not say what precision it was built in",
+            hint="--precision fp16 or int8; fp32 only if TF32 was off, as with trtexec --noTF32",
+        )
+    return model.precision
 
 
 def _refuse_self_comparison(reference: Model, trials: Sequence[Trial]) -> None:
@@ -100,13 +112,14 @@ def _refuse_self_comparison(reference: Model, trials: Sequence[Trial]) -> None:
 def _identity(model: Model) -> tuple[str, str | None]:
     """One source file can hold several factories."""
     factory = factory_in(model.label)
-    return sha256(model.files), factory["name"] if factory else None
+    return sha256(model.files[: 1 if model.engine else None]), factory["name"] if factory else None
 
 
 def _survey_all(models: Sequence[Model], request: Request) -> list[Survey]:
     """At one input size: the user's, or else the first that a model fixes or remembers."""
     stated = sorted(
-        filter(None, map(stated_size, [*models[1:], models[0]])), key=lambda each: each[1] != "model"
+        filter(None, map(stated_size, [*models[1:], models[0]])),
+        key=lambda each: (each[1] != "model", each[1] != "engine"),
     )
     wanted = request.input_shape or (
         None,

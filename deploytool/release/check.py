@@ -56,7 +56,9 @@ def check_whole_model(
 def check_postprocessing(alone: Spliced) -> int:
     """The new nodes on a crowd of boxes around the real thresholds. Returns the number that they keep."""
     raw = _crowded_head(alone.head, alone.spec.conf)
-    return _require_reference_boxes(OnnxModel("the post-processing", alone.model).run(raw), raw, alone)
+    return _require_reference_boxes(
+        OnnxModel("the post-processing", alone.model, allow_emulated=True).run(raw), raw, alone
+    )
 
 
 def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
@@ -65,7 +67,7 @@ def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
     model.graph.output.append(
         onnx.helper.make_tensor_value_info(spliced.head_tensor, onnx.TensorProto.FLOAT, None)
     )
-    return OnnxModel(f"the export of {label}", model)
+    return OnnxModel(f"the export of {label}", model, allow_emulated=True)
 
 
 def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Floats, hint: str) -> Outputs:
@@ -78,12 +80,12 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
     actual = outputs[spliced.head_tensor]
     for raw in (each for each in expected.values() if each.shape == actual.shape):
         images = zip(decode_batch(raw, spliced.head), decode_batch(actual, spliced.head), strict=True)
-        if all(_same_head(*pair, source.precision) for pair in images):
+        if all(_same_head(*pair, result.precision) for pair in images):
             return outputs
     raise CheckFailedError(problem, hint=hint)
 
 
-def _same_head(expected: Anchors, actual: Anchors, precision: Precision) -> bool:
+def _same_head(expected: Anchors, actual: Anchors, precision: Precision | None) -> bool:
     # This looks for a broken conversion in every anchor. `verify` holds detections to tighter limits.
     tolerances = TOLERANCES["fp16" if precision == "fp32" else "int8"]
     finite = np.isfinite(expected.boxes_xyxy).all(1)

@@ -11,6 +11,9 @@ from deploytool.boxes.decode import channels_first
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
+from deploytool.graph.audit import precision_of
+from deploytool.graph.flow import Flow
+from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of
 from deploytool.graph.select import HeadFacts
@@ -23,12 +26,14 @@ from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
 from deploytool.release.check import CROWD, check_postprocessing, check_whole_model
 from deploytool.release.conversion import Dynamic, as_onnx, other_shapes, runs_on
+from deploytool.runtimes.engines.plan import is_engine
 from deploytool.runtimes.model import Model
-from deploytool.runtimes.sources import factory_in, open_models
-from deploytool.spec.contract import METADATA_KEY, Contract, Target
+from deploytool.runtimes.sources import factory_in, open_models, refuse_prefix
+from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import BOX_CHANNELS
 from deploytool.spec.options import Options, parse_options, require_choice
-from deploytool.spec.tensors import TensorInfo
+from deploytool.spec.targets import Target, require_expressible
+from deploytool.spec.tensors import Precision, TensorInfo
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
@@ -39,6 +44,7 @@ class Export:
     source: str
     path: Path
     opset: int
+    precision: Precision
     input: TensorInfo
     outputs: tuple[TensorInfo, ...]
     dropped_outputs: tuple[str, ...]
@@ -56,6 +62,7 @@ def export(
     output: PathLike,
     *,
     target: Target = "onnxruntime",
+    precision: Precision | None = None,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
     **options: Unpack[Options],
@@ -63,7 +70,13 @@ def export(
     """Writes `model` with post-processing spliced in, after running the result against the reference."""
     request, path = parse_options(options), Path(output)
     require_choice("target", target, get_args(Target))
+    require_choice("precision", precision, get_args(Precision))
     require_choice("dynamic", dynamic, get_args(Dynamic))
+    refuse_prefix(model, "export")
+    if is_engine(Path(model)):
+        raise InputError(
+            f"'{model}' is an engine, which holds no graph", hint="the model that it was built from"
+        )
     (source,) = open_models([model], request)
     refuse_to_overwrite([path], [*source.files, *names_files(request.names)])
     _refuse_large(source)
@@ -76,6 +89,7 @@ def export(
     reading = _reading(surveyed)
     settings = settle(request, converted, reading.head)
     settings.suppression.require_sense()
+    require_expressible(target, settings.suppression)
     contract = Contract(
         target=target,
         head=reading.head,
@@ -86,7 +100,8 @@ def export(
         source_sha256=sha256(source.files),
     )
     facts = _facts(surveyed, reading)
-    splice_with = partial(splice, converted.proto, reading.output, facts, target)
+    network = in_precision(converted.proto, precision, source.label)
+    splice_with = partial(splice, network, reading.output, facts, target)
     spliced = splice_with(settings.suppression)
     embed_contract(spliced.model, contract)
 
@@ -103,6 +118,7 @@ def export(
         source=source.label,
         path=path,
         opset=opset_of(spliced.model),
+        precision=precision_of(Flow(network)),
         input=inputs_of(spliced.model)[0],
         outputs=describe(spliced.model.graph.output),
         dropped_outputs=tuple(name for name in surveyed.probed if name != reading.output),

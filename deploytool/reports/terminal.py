@@ -8,9 +8,10 @@ from rich.console import RenderableType
 
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings
-from deploytool.reports.text import as_flags, facts, plain, setting, table
+from deploytool.reports.engines import engine_rows
+from deploytool.reports.text import facts, plain, setting, table
 from deploytool.spec.contract import Contract
-from deploytool.spec.frozen import flag
+from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.tensors import bracketed
 
 if TYPE_CHECKING:
@@ -19,12 +20,18 @@ if TYPE_CHECKING:
     from deploytool.release.export import Export
 
 Row = tuple[str, object]
+STAND_INS = {
+    "efficientnms": ", with the plugin emulated",
+    "plugin": ", with its function in place of the kernel",
+}
 STATUS_STYLES = {"missing": "bold red", "present": "bold green", "not-needed": "bold green"}
 
 
 def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
+    form = "engine" if found.opset is None else f"opset {found.opset}"
     rows: list[Row] = [
-        ("model", f"{found.model} (opset {found.opset}, {found.precision})"),
+        ("model", f"{found.model} ({form}, {found.precision or 'unknown precision'})"),
+        *(engine_rows(found.engine) if found.engine else []),
         ("inputs", "\n".join(map(str, found.inputs))),
         ("outputs", "\n".join(map(str, found.outputs))),
     ]
@@ -53,7 +60,7 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
 def export_report(done: "Export") -> Iterator[RenderableType]:
     shapes = ", ".join(map(bracketed, done.checked_shapes))
     rows: list[Row] = [
-        ("wrote", f"{done.path} (target {done.contract.target}, opset {done.opset})"),
+        ("wrote", f"{done.path} (target {done.contract.target}, opset {done.opset}, {done.precision})"),
         ("input", done.input),
         ("outputs", "\n".join(map(str, done.outputs))),
         *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
@@ -61,7 +68,8 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
         *(("warning", plain(line, "yellow")) for line in done.warnings),
         (
             "checked",
-            f"against {done.source} at {shapes}, and against the reference on {done.checked_boxes} boxes",
+            f"against {done.source} at {shapes}, and against the reference on {done.checked_boxes} boxes"
+            + STAND_INS.get(done.contract.target, ""),
         ),
     ]
     yield facts(rows)

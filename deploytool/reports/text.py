@@ -1,7 +1,7 @@
 """Building blocks of the terminal reports. Whatever a file or a user supplied stays plain text."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from deploytool.errors import printable
-from deploytool.spec.frozen import flag
 
 WIDTH_IN_A_LOG = 200  # wide enough that a CI log never has a phrase cut in two
 
@@ -59,10 +58,3 @@ def setting(value: object) -> str:
     if isinstance(value, tuple):
         return " ".join(",".join(map(str, group)) for group in value)
     return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
-
-
-def as_flags(settings: Mapping[str, object]) -> str:
-    on = {name: value for name, value in settings.items() if value is not False}
-    return " ".join(
-        flag(name) + ("" if value is True else f" {setting(value)}") for name, value in on.items()
-    )

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from deploytool.parity.results import Box, Comparison, Run, Verdict
-from deploytool.reports.text import as_flags, facts, number, plain, table
-from deploytool.spec.frozen import flag
+from deploytool.reports.text import facts, number, plain, table
+from deploytool.spec.frozen import as_flags, flag
 
 IMAGES_SHOWN = 5
-RUNTIME_NAMES = {"pytorch": "PyTorch", "onnxruntime": "ONNX Runtime", "tensorrt": "TensorRT"}
+RUNTIME_NAMES = {
+    "pytorch": "PyTorch",
+    "pytorch-cuda": "PyTorch (CUDA)",
+    "onnxruntime": "ONNX Runtime",
+    "onnxruntime-cuda": "ONNX Runtime (CUDA provider)",
+    "onnxruntime-tensorrt": "ONNX Runtime (TensorRT provider)",
+    "tensorrt": "TensorRT",
+    "tensorrt-rtx": "TensorRT-RTX",
+}
+EMULATED = ", with EfficientNMS_TRT emulated"
 OBSERVATIONS = {
     "conf": ("lowest_score", "lowest"),
     "iou": ("highest_iou", "highest"),
@@ -27,6 +36,8 @@ def verdict_report(verdict: Verdict) -> Iterator[RenderableType]:
         yield from _comparison(comparison)
     failed = sum(not comparison.passed for comparison in verdict.comparisons)
     ran = " and ".join(RUNTIME_NAMES[runtime] for runtime in verdict.runtimes)
+    if any(run.emulated for run in (verdict.reference, *(each.candidate for each in verdict.comparisons))):
+        ran += EMULATED
     yield ""
     if verdict.passed:
         yield plain(f"PASS: the boxes agree on {verdict.images} images. Ran on {ran}.", "bold green")
@@ -106,7 +117,7 @@ def _thresholds(comparison: Comparison) -> Iterator[list[str]]:
 
 
 def _run(run: Run) -> str:
-    return f"{run.model} on {RUNTIME_NAMES[run.runtime]} {run.runtime_version}"
+    return f"{run.model} on {RUNTIME_NAMES[run.runtime]} {run.runtime_version}" + EMULATED * run.emulated
 
 
 def _box(box: Box | None, names: tuple[str, ...] | None) -> str:

@@ -10,8 +10,8 @@ import torch
 from deploytool.errors import InputError
 from deploytool.graph.opset import opset_of
 from deploytool.runtimes.ort import OnnxModel
+from deploytool.runtimes.packages import require
 from deploytool.runtimes.pytorch import TorchModel, flatten, foreign_code
-from deploytool.runtimes.sources import require
 
 AXIS_NAMES = {0: "batch", 2: "height", 3: "width"}
 TRACER_OPSET, NEWEST_TRACER_OPSET = 17, 20  # 17 is the newest that TensorRT 8.6 reads
@@ -84,7 +84,7 @@ def _translate(
     axes: Mapping[int, str],
     opset: int,
 ) -> onnx.ModelProto:
-    require("onnxscript", model.label)
+    require("onnxscript", f"'{model.label}'")
     if 0 in axes and len(example) == 1:
         example = torch.cat([example, example])  # torch.export takes a size of 1 for a constant
     with foreign_code(f"PyTorch cannot export '{model.label}' to ONNX", hint="another --opset"):

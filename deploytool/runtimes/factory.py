@@ -21,7 +21,7 @@ STATE_KEYS = ("ema", "state_dict", "model_state_dict", "model")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # added by DataParallel and torch.compile
 
 
-def from_factory(label: str, location: str, name: str, weights: Path | None) -> TorchModel:
+def from_factory(label: str, location: str, name: str, weights: Path | None, device: str) -> TorchModel:
     with foreign_code(
         f"cannot make a model from '{label}'", hint="a function or class that needs no arguments"
     ):
@@ -36,7 +36,7 @@ def from_factory(label: str, location: str, name: str, weights: Path | None) -> 
     if weights:
         _load_weights(module, weights)
     files = tuple(Path(file) for file in (source.__file__, weights) if file)
-    return TorchModel(label, files, module.cpu().eval())
+    return TorchModel(label, files, module.eval(), device)
 
 
 def _import(location: str) -> ModuleType:

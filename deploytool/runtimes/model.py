@@ -12,10 +12,19 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import InputError
 from deploytool.graph.flow import Flow
+from deploytool.spec.engine import EngineContract, Profile
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import Precision, TensorInfo
 
-Runtime = Literal["pytorch", "onnxruntime", "tensorrt"]
+Runtime = Literal[
+    "pytorch",
+    "pytorch-cuda",
+    "onnxruntime",
+    "onnxruntime-cuda",
+    "onnxruntime-tensorrt",
+    "tensorrt",
+    "tensorrt-rtx",
+]
 
 
 @dataclass(eq=False)
@@ -25,10 +34,13 @@ class Model(ABC):
     runtime_version: str
     files: tuple[Path, ...]
     inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]  # as declared, which only a graph does
+    outputs: tuple[TensorInfo, ...]  # as declared, which PyTorch does not
     metadata: Mapping[str, str]
-    precision: Precision
+    precision: Precision | None  # another tool's engine does not say
     flow: Flow | None
+    profile: Profile | None = None
+    engine: EngineContract | None = None
+    emulated: bool = False  # standard operators stand in for a TensorRT plugin
 
     @property
     def input(self) -> TensorInfo:

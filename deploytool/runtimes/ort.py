@@ -10,13 +10,15 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from deploytool.boxes.outputs import Outputs
-from deploytool.errors import CannotRunError, InputError, gist
+from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist
 from deploytool.graph.audit import precision_of
+from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.flow import Flow
 from deploytool.graph.load import describe, inputs_of, load_onnx
 from deploytool.graph.opset import opset_of, with_opset
+from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.runtimes.model import Model
-from deploytool.spec.tensors import bracketed
+from deploytool.spec.tensors import Precision, bracketed
 
 FATAL_ONLY = 4  # errors are raised anyway, and would be printed twice
 
@@ -26,8 +28,16 @@ class OpsetTooNewError(CannotRunError):
 
 
 class OnnxModel(Model):
+    flow: Flow
+    precision: Precision
+
     def __init__(
-        self, label: str, proto: onnx.ModelProto, files: tuple[Path, ...] = (), path: Path | None = None
+        self,
+        label: str,
+        proto: onnx.ModelProto,
+        files: tuple[Path, ...] = (),
+        path: Path | None = None,
+        allow_emulated: bool = False,
     ) -> None:
         """With a `path`, that very file is what runs."""
         flow = Flow(proto)
@@ -41,12 +51,13 @@ class OnnxModel(Model):
             metadata={entry.key: entry.value for entry in proto.metadata_props},
             precision=precision_of(flow),
             flow=flow,
+            emulated=needs_emulation(proto),
         )
-        self.proto, self._path = proto, path
+        self.proto, self._path, self._allow_emulated = proto, path, allow_emulated
 
     @classmethod
-    def load(cls, path: Path) -> "OnnxModel":
-        return cls(str(path), *load_onnx(path), path)
+    def load(cls, path: Path, allow_emulated: bool = False) -> "OnnxModel":
+        return cls(str(path), *load_onnx(path), path, allow_emulated)
 
     def within_supported_opset(self) -> "OnnxModel":
         """ONNX publishes each opset some months before ONNX Runtime runs it."""
@@ -76,11 +87,28 @@ class OnnxModel(Model):
         options.log_severity_level = FATAL_ONLY
         # Threads left spinning after a run would take cores from the runtime that goes next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        content = str(self._path) if self._path else self.proto.SerializeToString()
+        content = self._content()
         try:
-            return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            return self._start(content, options)
+        except DeploytoolError:
+            raise
         except Exception as error:
             raise self._load_error(error) from error
+
+    def _content(self) -> str | bytes:
+        if not self.emulated:
+            return str(self._path) if self._path else self.proto.SerializeToString()
+        if not self._allow_emulated:
+            raise CannotRunError(
+                f"'{self.label}' holds {OPERATOR}, which only TensorRT runs",
+                hint=f"trt:{self.files[0]} on a GPU, or --allow-emulated to have standard operators stand in",
+            )
+        return bytes(emulated(self.proto).SerializeToString())
+
+    def _start(
+        self, content: str | bytes, options: onnxruntime.SessionOptions
+    ) -> onnxruntime.InferenceSession:
+        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
     def _load_error(self, error: Exception) -> Exception:
         problem = f"ONNX Runtime {self.runtime_version} cannot load '{self.label}'"

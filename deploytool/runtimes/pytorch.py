@@ -1,4 +1,4 @@
-"""PyTorch models, on the CPU."""
+"""PyTorch models."""
 
 import json
 import logging
@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch.export.passes import move_to_device_pass
 
 from deploytool.boxes.outputs import Outputs
-from deploytool.errors import DeploytoolError, InputError, gist
+from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist
 from deploytool.runtimes.model import Model
 from deploytool.spec.tensors import Shape, TensorInfo, bracketed
 
@@ -51,21 +52,31 @@ def flatten(value: Any, name: str = "output") -> dict[str, torch.Tensor]:
     return {inner: tensor for outer, part in parts.items() for inner, tensor in flatten(part, outer).items()}
 
 
+def require_device(device: str, label: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CannotRunError(
+            f"'{label}' needs CUDA, and PyTorch {torch.__version__} finds none",
+            hint="a CUDA build of torch, on a machine where nvidia-smi works",
+        )
+
+
 class TorchModel(Model):
     def __init__(
         self,
         label: str,
         files: tuple[Path, ...],
         module: torch.nn.Module,
+        device: str,
         metadata: Mapping[str, str] | None = None,
         program: torch.export.ExportedProgram | None = None,
     ) -> None:
+        require_device(device, label)
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         half = next(floats, None) == torch.float16
         image = TensorInfo("images", "float16" if half else "float32", ANY_SIZE)
         super().__init__(
             label=label,
-            runtime="pytorch",
+            runtime="pytorch-cuda" if device == "cuda" else "pytorch",
             runtime_version=str(torch.__version__),
             files=files,
             inputs=_declared_inputs(program) if program else (image,),
@@ -74,19 +85,20 @@ class TorchModel(Model):
             precision="fp16" if half else "fp32",
             flow=None,
         )
-        self.module, self.program = module, program
+        self.module, self.program, self._device = module if program else module.to(device), program, device
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
         # A copy, because a model may normalise its input in place and other runtimes get it next.
-        images = torch.from_numpy(tensor.astype(self.input.dtype))
+        images = torch.from_numpy(tensor.astype(self.input.dtype)).to(self._device)
         problem = f"'{self.label}' fails on an input of {bracketed(tensor.shape)}"
         with (
             foreign_code(problem, hint="--input-shape with a shape that the model takes"),
             torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # TF32 rounds as fp16 does
             # Profiling and fusing cost more than they win.
             torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):
-            return {name: value.numpy().copy() for name, value in flatten(self.module(images)).items()}
+            return {name: value.cpu().numpy().copy() for name, value in flatten(self.module(images)).items()}
 
     def assume(self, batch: int | None, channels: int | None) -> None:
         if self.program is None:
@@ -99,28 +111,30 @@ class TorchModel(Model):
         return self.module
 
 
-def from_torchscript(path: Path) -> TorchModel:
+def from_torchscript(label: str, path: Path, device: str) -> TorchModel:
+    require_device(device, label)
     extras: dict[str, Any] = {"config.txt": ""}  # where YOLOv5 and Ultralytics keep their metadata
     with foreign_code(f"cannot load the TorchScript file '{path}'", hint="save it again with torch.jit.save"):
-        module = torch.jit.load(path, "cpu", extras).eval()  # type: ignore[no-untyped-call]
+        module = torch.jit.load(path, device, extras).eval()  # type: ignore[no-untyped-call]
         config = dict(json.loads(extras["config.txt"] or "{}"))
         batch, channels, *size = config.pop("shape", (None, None))
         if size:
             config.setdefault("imgsz", size)
-    model = TorchModel(str(path), (path,), module, {key: str(value) for key, value in config.items()})
+    model = TorchModel(label, (path,), module, device, {key: str(value) for key, value in config.items()})
     model.assume(batch, channels)
     return model
 
 
-def from_exported_program(path: Path) -> TorchModel:
+def from_exported_program(label: str, path: Path, device: str) -> TorchModel:
+    require_device(device, label)
     with (
         foreign_code(
             f"cannot load the exported program '{path}'", hint="save it again with this version of torch"
         ),
         path.open("rb") as file,
     ):
-        program = torch.export.load(file)
-        return TorchModel(str(path), (path,), program.module(), program=program)
+        program = move_to_device_pass(torch.export.load(file), device)
+        return TorchModel(label, (path,), program.module(), device, program=program)
 
 
 def _declared_inputs(program: torch.export.ExportedProgram) -> tuple[TensorInfo, ...]:

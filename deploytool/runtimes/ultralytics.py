@@ -20,7 +20,7 @@ QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "fals
 
 
 class UltralyticsModel(TorchModel):
-    def __init__(self, label: str, path: Path) -> None:
+    def __init__(self, label: str, path: Path, device: str) -> None:
         for name, value in QUIET.items():
             os.environ.setdefault(name, value)
         with foreign_code(f"Ultralytics cannot load '{path}'", hint="a .pt file that Ultralytics saved"):
@@ -43,7 +43,9 @@ class UltralyticsModel(TorchModel):
                 "names": dict(loaded.names),
                 "end2end": bool(getattr(network, "end2end", False)),
             }
-        super().__init__(label, (path,), network, {key: str(value) for key, value in metadata.items()})
+        super().__init__(
+            label, (path,), network, device, {key: str(value) for key, value in metadata.items()}
+        )
 
     def prepare_for_export(self, dynamic: bool) -> torch.nn.Module:
         network: Any = copy.deepcopy(self.module)

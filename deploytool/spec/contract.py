@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -11,13 +11,13 @@ from deploytool.spec.frozen import Frozen, complaint
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import Target
 
 METADATA_KEY = "deploytool.contract"
-FORMAT_VERSION = 1
 LARGEST_SIDE = 16_384
 
 Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
-Target = Literal["onnxruntime", "portable"]
+Stored = TypeVar("Stored", bound=Frozen)
 
 
 class Contract(Frozen):
@@ -34,17 +34,19 @@ class Contract(Frozen):
 def read_contract(metadata: Mapping[str, str], source: str) -> Contract | None:
     if METADATA_KEY not in metadata:
         return None
+    return read_versioned(Contract, metadata[METADATA_KEY], source, "export the model again")
+
+
+def read_versioned(kind: type[Stored], text: str, source: str, remedy: str) -> Stored:
+    newest = kind.model_fields["format_version"].default
     try:
-        document = json.loads(metadata[METADATA_KEY])
-        version = document["format_version"]
-        if version > FORMAT_VERSION:
+        document = json.loads(text)
+        if (version := document["format_version"]) > newest:
             raise InputError(
-                f"'{source}' has a version {version} contract, and this release reads up to {FORMAT_VERSION}",
+                f"'{source}' has a version {version} contract, and this release reads up to {newest}",
                 hint="upgrade deploytool",
             )
-        return Contract.model_validate(document)
+        return kind.model_validate(document)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = " ".join(complaint(error)) if isinstance(error, ValidationError) else repr(error)
-        raise InputError(
-            f"the contract in '{source}' is damaged", cause, hint="export the model again"
-        ) from error
+        raise InputError(f"the contract in '{source}' is damaged", cause, hint=remedy) from error

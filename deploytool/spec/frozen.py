@@ -1,5 +1,7 @@
 """The base of every specification, and its errors in the user's terms."""
 
+from collections.abc import Mapping
+
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 
@@ -9,6 +11,17 @@ class Frozen(BaseModel):
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def as_flags(settings: Mapping[str, object]) -> str:
+    """As typed on the command line. A tuple is a repeated flag, and each of its items a list."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, tuple):
+            words += [f"{flag(name)} {','.join(map(str, items))}" for items in value]
+        elif value is not False and value is not None:
+            words.append(flag(name) if value is True else f"{flag(name)} {value}")
+    return " ".join(words)
 
 
 def complaint(error: ValidationError) -> tuple[str, str]:

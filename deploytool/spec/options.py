@@ -91,6 +91,15 @@ def parse_options(options: Mapping[str, Any]) -> Request:
         ) from error
 
 
+def parse_shape(name: str, shape: Sequence[int] | None) -> WantedShape | None:
+    try:
+        return None if shape is None else Request.model_validate({"input_shape": shape}).input_shape
+    except ValidationError as error:
+        raise InputError(
+            f"{flag(name)}: {complaint(error)[1]}", hint="a shape such as 1,3,640,640"
+        ) from error
+
+
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value is not None and value not in choices:
         raise InputError(f"{flag(name)} cannot be {value!r}", hint=", ".join(choices))

@@ -16,6 +16,10 @@ class Preprocess(Frozen):
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (255.0, 255.0, 255.0)
 
+    @property
+    def preset(self) -> str | None:
+        return next((name for name, preset in PRESETS.items() if preset == self), None)
+
     def __str__(self) -> str:
         def triple(values: tuple[float, ...]) -> str:
             return "/".join(f"{value:g}" for value in (values[:1] if len(set(values)) == 1 else values))

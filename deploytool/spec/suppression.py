@@ -1,12 +1,13 @@
 """What suppression means. One value of this drives the NumPy reference and every graph."""
 
 import math
+from collections.abc import Container
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
 from deploytool.errors import InputError
-from deploytool.spec.frozen import Frozen
+from deploytool.spec.frozen import Frozen, flag
 
 Method = Literal["hard", "diou", "soft-linear", "soft-gaussian", "none"]
 MOST_BOXES = 100_000
@@ -59,6 +60,15 @@ class Suppression(Frozen):
         if self.merge_iou is None:
             idle["merge_ratio"] = "without --merge-iou"
         return idle
+
+    def refuse_idle(self, given: Container[str]) -> None:
+        for name, reason in self.idle_fields().items():
+            # Stating that something is off asks for no effect.
+            if name in given and getattr(self, name) is not False:
+                raise InputError(
+                    f"{flag(name)} has no effect {reason}",
+                    hint="leave it out of the flags and of any --config",
+                )
 
     def in_effect(self) -> dict[str, object]:
         """The settings worth showing: no idle ones, and no rare ones that are off."""

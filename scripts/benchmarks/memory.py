@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks import ANCHORS, METHODS
 from benchmarks.contenders import HEAD, session_for, spliced_part
 from deploytool.reports.text import show, table
-from deploytool.spec.contract import Target
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import Target
 
 
 def megabytes(field: str) -> float:

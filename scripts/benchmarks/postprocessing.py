@@ -20,10 +20,10 @@ from deploytool.spec.preprocess import PRESETS
 from deploytool.spec.suppression import Suppression
 
 
-def real_heads(model: Path, images: Path) -> list[Floats]:
+def real_heads(model: Path, images: Path, most: int | None = None) -> list[Floats]:
     """YOLOv5's most confident anchors, in their own order, laid out as [1,84,8400]."""
     network, heads = OnnxModel.load(model), []
-    for batch in stream(find_images(images), (640, 640), PRESETS["yolo"], 1, None):
+    for batch in stream(find_images(images)[:most], (640, 640), PRESETS["yolo"], 1, None):
         rows = next(iter(network.run(batch.tensor).values()))[0]
         scores = rows[:, 5:] * rows[:, 4:5]
         best = np.sort(np.argsort(-scores.max(1))[:ANCHORS])

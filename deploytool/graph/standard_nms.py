@@ -1,0 +1,39 @@
+"""Plain hard NMS as ONNX's own `NonMaxSuppression`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from deploytool.graph.builder import Value
+from deploytool.graph.methods import Algorithm, competing_groups, suppress
+from deploytool.graph.select import Candidates
+from deploytool.spec.suppression import Suppression
+
+
+def suppress_by_operator(
+    ranked: Candidates, classes: int, spec: Suppression, otherwise: Algorithm
+) -> Candidates:
+    """Takes the other algorithm for what the operator cannot express."""
+    if spec.nms != "hard" or spec.small_box is not None or spec.pixel_offset:
+        return suppress(ranked, classes, spec, otherwise)
+    group, groups = competing_groups(ranked.classes, classes, spec)
+    rows = ranked.scores.unsqueeze(1)
+    if groups > 1:
+        rows = row_per_group(ranked.scores, group, ranked.scores.builder.constant([1, groups, 1]))
+    return keep_selected(ranked, rows, spec.max_det, spec.iou, spec.conf)
+
+
+def row_per_group(scores: Value, group: Value, factors: Value) -> Value:
+    """[B,groups,M], for the factors [1,groups,1]. Shifting boxes by class would cost precision."""
+    row = scores.unsqueeze(1)
+    empty = (row.shape() * factors).apply("ConstantOfShape", dtype=np.float32)
+    return empty.put(group.unsqueeze(1), row, axis=1)
+
+
+def keep_selected(ranked: Candidates, rows: Value, most: int, iou: float, conf: float) -> Candidates:
+    """Runtimes order the selected rows differently, so each is put back in its own place."""
+    limit = rows.builder.constant([most])
+    selected = ranked.boxes_xyxy.apply("NonMaxSuppression", rows, limit, [iou], [conf], dtype=np.int64)
+    image_and_row = selected.pick([0, 2], axis=1)
+    kept = ranked.scores.apply("GatherND", image_and_row)
+    return replace(ranked, scores=(ranked.scores * 0).apply("ScatterND", image_and_row, kept))

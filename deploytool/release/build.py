@@ -1,0 +1,150 @@
+"""`build`: an engine, and its contract beside it."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from deploytool.data.batches import Progress
+from deploytool.errors import InputError
+from deploytool.files import PathLike, read_bytes, refuse_to_overwrite, require_writable, write_atomically
+from deploytool.heads.probe import choose_shape
+from deploytool.heads.survey import nms_in_graph
+from deploytool.runtimes.engines.compiler import Compiled, compile_engine, require_builder
+from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, contract_path, is_engine
+from deploytool.runtimes.engines.preparation import prepare
+from deploytool.runtimes.ort import OnnxModel
+from deploytool.runtimes.sources import open_onnx
+from deploytool.spec.contract import Contract
+from deploytool.spec.engine import Backend, EngineContract, Profile
+from deploytool.spec.options import parse_shape, require_choice
+from deploytool.spec.targets import Target
+from deploytool.spec.tensors import Precision
+
+CACHE_HEADER_BYTES = 8  # a tag and a version
+NO_NMS = "the model has no NMS operator, so neither has the engine; deploytool export adds one"
+
+
+@dataclass(frozen=True)
+class Build:
+    source: str
+    path: Path
+    contract_path: Path
+    engine_bytes: int
+    seconds: float
+    engine: EngineContract
+    contract: Contract | None
+    lowered_from: Target | None  # the file's own target, if the engine has another
+    warnings: tuple[str, ...]
+
+
+def build(
+    model: PathLike,
+    output: PathLike,
+    *,
+    backend: Backend = "tensorrt",
+    target: Target | None = None,
+    precision: Precision | None = None,
+    input_shape: Sequence[int] | None = None,
+    min_shape: Sequence[int] | None = None,
+    max_shape: Sequence[int] | None = None,
+    compute_capability: Sequence[str] = (),
+    timing_cache: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Build:
+    """Builds a TensorRT engine from an ONNX file. It is not run: that is `verify`'s job."""
+    require_choice("backend", backend, get_args(Backend))
+    require_choice("target", target, get_args(Target))
+    require_choice("precision", precision, get_args(Precision))
+    if compute_capability and backend != "rtx":
+        raise InputError(
+            "--compute-capability is for --backend rtx; TensorRT builds for the GPU that it finds",
+            hint="leave it out",
+        )
+    path, cache = Path(output), Path(timing_cache) if timing_cache else None
+    source = open_onnx(model, "build")
+    _check_outputs(source, path, cache)
+    profile = _profile(source, input_shape, min_shape, max_shape)
+    prepared = prepare(source, backend, target, precision)
+    require_builder(backend, "build")
+
+    graph, start = prepared.graph, time.perf_counter()
+    earlier = read_bytes(cache) if cache and cache.exists() and cache.stat().st_size else b""
+    capabilities = tuple(dict.fromkeys(map(str, compute_capability)))
+    compiled = compile_engine(graph, backend, profile, capabilities, earlier if cache else None, progress)
+    nms = nms_in_graph(graph)
+    engine = EngineContract(
+        engine_sha256=hashlib.sha256(compiled.engine).hexdigest(),
+        backend=backend,
+        backend_version=compiled.version,
+        compute_capabilities=compiled.compute_capabilities,
+        precision=graph.precision,
+        profile=profile,
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        nms=dict(nms.settings) if nms.status == "present" else None,
+        metadata=dict(graph.metadata),
+    )
+    write_atomically(path, compiled.engine)
+    write_atomically(contract_path(path), engine.model_dump_json(indent=2).encode())
+    return Build(
+        source=source.label,
+        path=path,
+        contract_path=contract_path(path),
+        engine_bytes=len(compiled.engine),
+        seconds=time.perf_counter() - start,
+        engine=engine,
+        contract=prepared.contract,
+        lowered_from=prepared.lowered_from,
+        warnings=(
+            *([NO_NMS] if engine.nms is None else []),
+            *(_save_cache(cache, earlier, compiled) if cache else []),
+            *compiled.warnings,
+        ),
+    )
+
+
+def _check_outputs(source: OnnxModel, engine: Path, cache: Path | None) -> None:
+    """Before the build, which may take an hour."""
+    if not is_engine(engine):
+        raise InputError(
+            f"'{engine}' is not named as an engine", hint=f"-o with {', '.join(ENGINE_SUFFIXES)}"
+        )
+    outputs = [engine, contract_path(engine), *([cache] if cache else [])]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise InputError("--timing-cache names the engine or its contract", hint="a file of its own")
+    refuse_to_overwrite(outputs, source.files)
+    for path in outputs:
+        require_writable(path)
+
+
+def _profile(
+    source: OnnxModel,
+    usual: Sequence[int] | None,
+    smallest: Sequence[int] | None,
+    largest: Sequence[int] | None,
+) -> Profile:
+    low, high = parse_shape("min_shape", smallest), parse_shape("max_shape", largest)
+    wanted = parse_shape("input_shape", usual)
+    dims = list(choose_shape(source, wanted).dims)
+    if wanted and wanted[0] not in (None, dims[0]):
+        raise InputError(
+            f"--input-shape asks for a batch of {wanted[0]}, but '{source.label}' has {source.input}",
+            hint="export it again with --dynamic",
+        )
+    # What the user did not state gives way to the bounds that they did.
+    for axis, declared in enumerate(source.input.shape[:4]):
+        if isinstance(declared, str) and not (wanted and wanted[axis]):
+            dims[axis] = max(dims[axis], (low and low[axis]) or 0)
+            dims[axis] = min(dims[axis], (high and high[axis]) or dims[axis])
+    return Profile.around(source.input.shape, dims, low, high)
+
+
+def _save_cache(path: Path, earlier: bytes, compiled: Compiled) -> list[str]:
+    cache = compiled.timing_cache or b""
+    if earlier and earlier[:CACHE_HEADER_BYTES] != cache[:CACHE_HEADER_BYTES]:
+        return [f"'{path}' is not a timing cache of this builder, and was left as it is"]
+    write_atomically(path, cache)
+    return []

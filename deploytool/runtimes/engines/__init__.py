@@ -1,0 +1,1 @@
+"""TensorRT: building engines, reading their files and running them."""

@@ -1,0 +1,29 @@
+"""What the builder's process is asked, and what it answers. The files lie in its working folder."""
+
+from deploytool.spec.engine import Backend, Profile
+from deploytool.spec.frozen import Frozen
+
+JOB_FILE, MODEL_FILE, ENGINE_FILE, CACHE_FILE = "job.json", "model.onnx", "model.engine", "timing.cache"
+
+
+class Job(Frozen):
+    backend: Backend
+    profile: Profile
+    compute_capabilities: tuple[str, ...] = ()
+    fused_kernel: bool = False
+    timing_cache: bool = False
+    # TensorRT 8 does not take precision from the graph.
+    half_until: tuple[str, ...] = ()  # the outputs of the learned layers, if those are fp16
+    quantised: bool = False
+
+
+class Step(Frozen):
+    done: int
+    total: int
+
+
+class Outcome(Frozen):
+    version: str = ""
+    errors: tuple[str, ...] = ()  # empty if the engine was written
+    warnings: tuple[str, ...] = ()
+    cannot_run: str | None = None  # a hint, if the fault is this machine's and not the model's
