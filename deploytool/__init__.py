@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from deploytool.release.export import Export, export
     from deploytool.reports.detections import save_predictions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that `deploytool --help` does not wait for ONNX Runtime.
 _HOMES = {

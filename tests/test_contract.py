@@ -2,7 +2,8 @@
 
 import json
 
-from deploytool.spec.contract import METADATA_KEY, read_contract
+from deploytool.spec.contract import METADATA_KEY, read_contract, read_versioned
+from deploytool.spec.engine import EngineContract
 
 FORMAT_1 = """{
     "format_version": 1,
@@ -18,6 +19,23 @@ FORMAT_1 = """{
     "names": ["a", "b", "c"],
     "source_sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 }"""
+
+
+ENGINE_FORMAT_1 = """{
+    "format_version": 1,
+    "engine_sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855",
+    "backend": "rtx", "backend_version": "1.7.1.116", "compute_capabilities": ["8.9"], "precision": "fp16",
+    "profile": {"min": [1, 3, 320, 320], "opt": [1, 3, 640, 640], "max": [8, 3, 640, 640]},
+    "inputs": [{"name": "images", "dtype": "float32", "shape": ["batch", 3, "height", "width"]}],
+    "outputs": [{"name": "num_dets", "dtype": "int32", "shape": ["batch", 1]}],
+    "nms": {"nms": "hard", "conf": 0.25, "iou": 1.0, "agnostic": true},
+    "metadata": {"author": "someone"}
+}"""
+
+
+def test_format_1_of_an_engine_s_contract_opens_whole():
+    contract = read_versioned(EngineContract, ENGINE_FORMAT_1, "m.json", "")
+    assert json.dumps(contract.model_dump(mode="json")) == json.dumps(json.loads(ENGINE_FORMAT_1))
 
 
 def test_format_1_opens_whole():

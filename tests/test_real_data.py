@@ -57,6 +57,13 @@ def test_yolov5n_in_half_precision_raises_no_false_alarm(data, yolov5n, tmp_path
     assert comparison.drift.score > 0.001
 
 
+def test_yolov5n_for_tensorrt_keeps_its_boxes_in_half_precision(data, yolov5n, tmp_path):
+    out = deploytool.export(yolov5n, tmp_path / "out.onnx", target="efficientnms", precision="fp16")
+    (comparison,) = deploytool.verify(yolov5n, out.path, data / "coco", allow_emulated=True).comparisons
+    assert (comparison.precision, comparison.findings) == ("fp16", ())
+    assert comparison.counts.matched > 1000
+
+
 def test_yolov5n_is_recognised_without_names(yolov5n, tmp_path):
     head = deploytool.inspect(edited(yolov5n, tmp_path / "m.onnx", anonymous)).reading.head
     assert (head.name, head.classes) == ("yolov5", 80)

@@ -24,7 +24,7 @@ from deploytool.spec.targets import Target
 from deploytool.spec.tensors import Precision
 
 CACHE_HEADER_BYTES = 8  # a tag and a version
-NO_NMS = "the model has no NMS operator, so neither has the engine; deploytool export adds one"
+NO_NMS = "the model has no NMS operator, so neither has the engine; deploytool inspect tells if it needs one"
 
 
 @dataclass(frozen=True)

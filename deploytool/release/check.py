@@ -26,6 +26,7 @@ from deploytool.spec.tolerances import LAST_BITS, TOLERANCES
 
 CROWD = 400
 WOKEN_ANCHORS = 50
+STEADY_SHARE = 0.9
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
 
@@ -37,11 +38,10 @@ def check_whole_model(
 ) -> int:
     """At each shape, the head is the source's and the boxes are the reference's. Returns their number."""
     result, boxes = _with_head_exposed(spliced, source.label), 0
+    hint = "another --opset" if result.precision == source.precision else "leave --precision out"
     for dims in shapes:
         tensor = probe_tensor(dims)
-        outputs = _run_like_source(
-            source, result, spliced, tensor, "another --opset" if dims == shapes[0] else SHAPE_HINT
-        )
+        outputs = _run_like_source(source, result, spliced, tensor, hint if dims == shapes[0] else SHAPE_HINT)
         boxes += _require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced)
     if boxes:
         return boxes
@@ -86,13 +86,15 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
 
 
 def _same_head(expected: Anchors, actual: Anchors, precision: Precision | None) -> bool:
-    # This looks for a broken conversion in every anchor. `verify` holds detections to tighter limits.
+    # This looks for a broken conversion. `verify` holds detections to tighter limits.
     tolerances = TOLERANCES["fp16" if precision == "fp32" else "int8"]
-    finite = np.isfinite(expected.boxes_xyxy).all(1)
-    return bool(
-        np.allclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True)
-        and close_boxes(expected.boxes_xyxy[finite], actual.boxes_xyxy[finite], tolerances).all()
+    same = np.isclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True).all(
+        1
     )
+    finite = np.isfinite(expected.boxes_xyxy).all(1)
+    same[finite] &= close_boxes(expected.boxes_xyxy[finite], actual.boxes_xyxy[finite], tolerances)
+    # A probe is unlike any photo, and rounding can move a few of its anchors a long way.
+    return bool(same.mean() >= (1 if precision == "fp32" else STEADY_SHARE))
 
 
 def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) -> int:

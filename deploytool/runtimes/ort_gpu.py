@@ -68,7 +68,7 @@ class OnnxModelOnGpu(OnnxModel):
                     content, options, PROVIDERS[self.runtime], enable_fallback=0
                 )
             except RuntimeError as error:  # a faulty model raises one of ONNX Runtime's own classes
-                raise self._fell_back(gist(error)) from error
+                raise self._fell_back(f"the provider did not start: {gist(error)}") from error
         session.disable_fallback()
         if self._wanted not in session.get_providers():
             raise self._fell_back(

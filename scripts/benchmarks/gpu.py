@@ -72,7 +72,7 @@ def peers(anchors: Anchors, spec: Suppression) -> dict[str, Call]:
 
 def microseconds(calls: dict[str, Call], repeats: int) -> dict[str, float]:
     """From the call to the end of its work on the GPU. The first round compiles, and is left out."""
-    finish = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    finish: Call = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats + 1):
         for name, call in calls.items():
@@ -99,7 +99,9 @@ def main(images: int, repeats: int) -> None:
     origin, every_head = heads(images)
     on_gpu, rows = torch.cuda.is_available(), []
     for conf, batch in product(CONFS, BATCHES):
-        races = [race(part.cuda() if on_gpu else part, conf, repeats) for part in every_head.split(batch)]
+        races = [
+            race(part.cuda() if on_gpu else part, conf, repeats) for part in torch.split(every_head, batch)
+        ]
         times = {name: float(np.mean([each[name] for each in races])) for name in races[0]}
         rows += [[conf, batch, name, f"{us:.0f}", f"{us / times['hard']:.2f}x"] for name, us in times.items()]
     machine = torch.cuda.get_device_name() if on_gpu else "NO GPU, so these times mean nothing"
