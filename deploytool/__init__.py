@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from deploytool.release.build import Build, build
     from deploytool.release.export import Export, export
     from deploytool.reports.detections import save_predictions
+    from deploytool.reports.saving import save_reports
+    from deploytool.runs.record import Recorded, record
 
 __version__ = "0.2.0"
 
@@ -25,12 +27,15 @@ _HOMES = {
     "Export": "release.export",
     "Inspection": "analysis.inspection",
     "Predictions": "analysis.prediction",
+    "Recorded": "runs.record",
     "Verdict": "parity.results",
     "build": "release.build",
     "export": "release.export",
     "inspect": "analysis.inspection",
     "predict": "analysis.prediction",
+    "record": "runs.record",
     "save_predictions": "reports.detections",
+    "save_reports": "reports.saving",
     "verify": "parity.verify",
 }
 
@@ -43,12 +48,15 @@ __all__ = [
     "InputError",
     "Inspection",
     "Predictions",
+    "Recorded",
     "Verdict",
     "build",
     "export",
     "inspect",
     "predict",
+    "record",
     "save_predictions",
+    "save_reports",
     "verify",
 ]
 

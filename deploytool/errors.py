@@ -1,5 +1,7 @@
 """Errors that are not bugs. Each says what was found and what to do next."""
 
+import re
+
 
 class DeploytoolError(Exception):
     exit_status: int
@@ -25,6 +27,17 @@ class CannotRunError(DeploytoolError):
     """The input may be fine, but this machine lacks what it takes to run it."""
 
     exit_status = 3
+
+
+def run_failure(problem: str, cause: str, hint: str) -> DeploytoolError:
+    """A GPU that gives out is no fault of the model or of its input."""
+    if re.search(
+        r"CUDA (error|failure|out of memory)|CU(DNN|BLAS)_STATUS|CUDNN failure|Failed to allocate memory",
+        cause,
+        re.IGNORECASE,
+    ):
+        return CannotRunError(problem, cause, hint="free memory, a smaller batch, or another driver")
+    return InputError(problem, cause, hint=hint)
 
 
 def gist(error: BaseException) -> str:

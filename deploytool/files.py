@@ -3,20 +3,28 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from deploytool.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 
-def read_bytes(path: Path, limit: int = -1) -> bytes:
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
-            content = file.read(limit)
+            yield file
     except OSError as error:
         raise InputError(f"cannot read '{path}': {error.strerror}", hint="check the path") from error
+
+
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    with _reading(path) as file:
+        content = file.read(limit)
     if not content:
         raise InputError(f"'{path}' is empty", hint="save or download it again")
     if content.startswith(b"version https://git-lfs"):
@@ -34,7 +42,7 @@ def read_text(path: Path) -> str:
 def sha256(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
-        with path.open("rb") as file:
+        with _reading(path) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
@@ -63,19 +71,25 @@ def require_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with staged(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens, `path` holds either its old content or all of the new."""
     try:
         require_writable(path)
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        staged = target.with_name(f".deploytool-{secrets.token_hex(8)}")
+        draft = target.with_name(f".deploytool-{secrets.token_hex(8)}")
         try:
-            with staged.open("xb") as file:
-                file.write(content)
+            with draft.open("xb") as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
-            staged.replace(target)
+            draft.replace(target)
         finally:
-            staged.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}", hint="another path for -o") from error

@@ -13,6 +13,8 @@ from deploytool.spec.suppression import Method
 from .kernel import OPTIONS, fused_nms
 
 WARP = 32
+# A driver refuses PTX newer than itself. 8.0, of CUDA 12.0, knows every GPU up to 9.0.
+OLDEST_PTX = {100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
 ARGUMENTS = {
     "boxes": "*fp32",
     "scores": "*fp32",
@@ -40,8 +42,8 @@ def compile_ptx(method: Method, settings: KernelSettings, compute_capability: st
         fused_nms, ARGUMENTS | dict.fromkeys(constants, "constexpr"), constants
     )
     capability = int(compute_capability.replace(".", ""))
-    # The driver compiles the PTX, and refuses a version newer than itself. CUDA 12.0 knows every GPU to 9.0.
-    options = OPTIONS | ({"ptx_version": 80} if capability <= 90 else {})
+    version = 80 if capability <= 90 else OLDEST_PTX.get(capability)
+    options = OPTIONS | {"ptx_version": version}
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the engine
         kernel = triton.compile(source, GPUTarget("cuda", capability, WARP), options)

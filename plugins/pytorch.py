@@ -44,6 +44,10 @@ class FusedNMS:
 
     def __call__(self, boxes: torch.Tensor, scores: torch.Tensor, groups: torch.Tensor | None = None) -> Kept:
         """xyxy boxes [B,N,4] and scores [B,N]. Boxes compete where their integer `groups` [B,N] are equal."""
+        if not all(
+            isinstance(each, torch.Tensor) for each in (boxes, scores, scores if groups is None else groups)
+        ):
+            raise InputError("FusedNMS takes PyTorch tensors", hint="torch.as_tensor(array).cuda()")
         if groups is None:
             groups = torch.zeros_like(scores, dtype=torch.int32)
         _require_fitting(boxes, scores, groups)

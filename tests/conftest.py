@@ -3,6 +3,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,20 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 torch.set_num_threads(1)  # the tests already run on every core
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread_for_onnx_runtime():
+    """For the same reason. Two sessions whose threads spin take twice as long."""
+
+    class Options(onnxruntime.SessionOptions):
+        def __init__(self):
+            super().__init__()
+            self.intra_op_num_threads = 1
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxruntime, "SessionOptions", Options)
+        yield
 
 
 @dataclass

@@ -117,9 +117,7 @@ def test_a_builder_that_aborts_is_exit_3_and_the_old_engine_survives(cli, export
 
 @needs_rtx
 def test_a_gpu_that_rtx_does_not_know(cli, exported, engine):
-    assert cli("build", exported, "-o", engine, *RTX, "--compute-capability", 6.1).refused(
-        "7.5, 8.0", status=3
-    )
+    assert cli("build", exported, "-o", engine, *RTX, "--compute-capability", 6.1).refused("7.5, 8.0")
 
 
 def test_rtx_is_never_chosen_silently(cli, exported, engine, monkeypatch):

@@ -12,7 +12,7 @@ import deploytool
 from deploytool.boxes.detections import Detections
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
-from deploytool.runtimes import cuda, ort_gpu
+from deploytool.runtimes import cuda, ort_gpu, pytorch
 from deploytool.runtimes.sources import open_models
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import Suppression
@@ -20,14 +20,22 @@ from tests.builders import EXAMPLE, FACTORY, WEIGHTS, to_torchscript, trained
 from tests.heads import by_reference, head_of, lay_out
 
 # What shows that a runtime is absent. Any other exit 3 is a failure.
-ABSENT = ("is not installed", "shows none", "finds none", "ONNX Runtime lacks", "provider did not start")
+ABSENT = (
+    "is not installed",
+    "shows none",
+    "finds none",
+    "ONNX Runtime lacks",
+    "10.9 or later",
+    "install TensorRT libraries",
+)
 
 
 def or_skip(function, *arguments, **options):
     try:
         return function(*arguments, **options)
     except deploytool.CannotRunError as error:
-        if not any(phrase in str(error) for phrase in ABSENT):
+        no_gpu = "provider did not start" in str(error) and not cuda.compute_capability()
+        if not no_gpu and not any(phrase in str(error) for phrase in ABSENT):
             raise
         pytest.skip(error.problem.rpartition("' ")[2])
 
@@ -55,6 +63,21 @@ def test_onnx_runtime(prefix, method, raw, scenes, tmp_path):
         raw, tmp_path / "out.onnx", nms=method, target="tensorrt" if "trt" in prefix else "onnxruntime"
     )
     assert or_skip(deploytool.verify, raw, f"{prefix}{out.path}", scenes).passed
+
+
+def test_efficientnms_on_ort_trt(raw, scenes, tmp_path):
+    out = deploytool.export(raw, tmp_path / "out.onnx", target="efficientnms")
+    (comparison,) = or_skip(deploytool.verify, raw, f"ort-trt:{out.path}", scenes).comparisons
+    assert (comparison.passed, comparison.candidate.emulated) == (True, False)
+
+
+def test_a_model_may_set_tf32_its_own_way(raw, exported, scenes, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    assert deploytool.verify(FACTORY, exported, scenes, weights=WEIGHTS).passed
+    with pytorch._without_tf32():
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -102,7 +125,7 @@ def test_post_processing_alone(prefix, target, method, conf, tmp_path):
         scores,
     )
     for batch in (raw, raw[:1]):
-        counts, *columns = model.run(batch).values()
+        counts, *columns = or_skip(model.run, batch).values()
         for image, expected in enumerate(by_reference(batch, head, spec)):
             rows = [column[image] for column in columns]
             assert Detections(*rows)[: counts[image, 0]].same_as(expected, 1e-5)

@@ -137,7 +137,7 @@ def test_a_candidate_that_serves_only_the_first_image_of_a_batch(cli, raw, scene
         to_onnx(first_only, tmp_path / "m.onnx", dynamic_axes={"images": {0: "n"}}), tmp_path / "out.onnx"
     )
     arguments = ["verify", raw, tmp_path / "out.onnx", "--images", scenes, "--json"]
-    assert codes(cli(*arguments)) == {"boxes-differ"}
+    assert codes(cli(*arguments)) == {"boxes-differ", "batch-dependent"}
     assert cli(*arguments, "--input-shape", "1,3,256,256").status == 0
 
 

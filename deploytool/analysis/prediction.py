@@ -11,19 +11,15 @@ from typing_extensions import Unpack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.data.batches import Progress, stream
+from deploytool.data.batches import Progress
 from deploytool.data.images import ImageFile, find_images
-from deploytool.data.labels import CocoId, default_image_ids, read_labels
+from deploytool.data.labels import CocoId, Labels, default_image_ids, read_labels
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike
-from deploytool.heads.detector import Detector, RawHead
-from deploytool.heads.families import family_named
-from deploytool.heads.probe import choose_shape
-from deploytool.heads.settings import Settings, settle
-from deploytool.heads.survey import Survey, survey
-from deploytool.runtimes.model import Model
-from deploytool.runtimes.sources import open_models
+from deploytool.heads.settings import Layer, Settings, settle
+from deploytool.runs.opening import batches_for, open_subjects
+from deploytool.runs.subject import Subject, sound
 from deploytool.spec.contract import read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
@@ -74,80 +70,65 @@ def predict(
     """
     request = parse_options(options)
     files = find_images(images)
-    coco = read_labels(Path(labels)) if labels else None
+    coco = read_labels(Path(labels), Labels) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
-    models = open_models([model, *([before] if before else [])], request, allow_emulated)
-    detector = _detector(models[0], request, request.input_shape)
-    raw = _raw_detector(models[1], request, detector.size) if before else None
-    head, settings = _settle(detector.survey, request)
+    subjects = subject, *raw = open_subjects(
+        [model, *([before] if before else [])], request, files, allow_emulated
+    )
+    if raw and raw[0].facts.head is None:
+        raise InputError(f"--before needs a raw head, and '{before}' has none", hint="the model without NMS")
+    head, settings = _settle(subject, request)
+    spec = settings.suppression
     categories = coco.category_ids(settings.names, head.classes if head else None) if coco else None
+    for each in subjects:
+        each.require_threshold(spec.conf)
 
     found: list[ImagePrediction] = []
-    for batch in stream(files, detector.size, settings.preprocess, detector.batch_size, progress):
-        results = detector.run(batch.tensor)
-        raw_results = raw.run(batch.tensor) if raw else [None] * len(results)
-        for file, placement, result, earlier in zip(
-            batch.files, batch.placements, results, raw_results, strict=True
-        ):
-            if isinstance(result, RawHead):
-                boxes = postprocess(result.anchors, settings.suppression)
-            else:
-                _require_sound(result, f"'{models[0].label}' on '{file.name}'", settings.names or categories)
+    for batch in batches_for(subjects, files, settings.preprocess, progress):
+        outputs = zip(*(map(sound, each.run(batch)) for each in subjects), strict=True)
+        for file, placement, (result, *earlier) in zip(batch.files, batch.placements, outputs, strict=True):
+            if isinstance(result, FinalBoxes):
+                _require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
+            else:
+                boxes = postprocess(result.above(spec.conf), spec)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
-            if isinstance(earlier, RawHead):
+            if earlier and not isinstance(earlier[0], FinalBoxes):
                 image = replace(
-                    image, before=placement.restore(candidates(earlier.anchors, settings.suppression))
+                    image, before=placement.restore(candidates(earlier[0].above(spec.conf), spec))
                 )
             found.append(image)
-    reading = detector.survey.reading
     read = [
-        *(path for each in models for path in each.files),
+        *(path for each in subjects for path in each.files),
         *(file.path for file in files),
         *names_files(request.names),
     ]
     return Predictions(
-        model=models[0].label,
+        model=subject.label,
         settings=settings,
-        suppressed_on_host=reading is not None,
-        warnings=(*(reading.objections if reading else ()), *([EMULATED] if models[0].emulated else [])),
+        suppressed_on_host=subject.facts.head is not None,
+        warnings=(*subject.facts.objections, *([EMULATED] if subject.facts.emulated else [])),
         category_ids=None if categories is None else tuple(categories),
         images=tuple(found),
         inputs=(*read, *([Path(labels)] if labels else [])),
     )
 
 
-def _detector(model: Model, request: Request, shape: Sequence[int | None] | None) -> Detector:
-    return Detector(survey(model, choose_shape(model, shape), family_named(request.head)))
-
-
-def _raw_detector(model: Model, request: Request, size: tuple[int, int]) -> Detector:
-    detector = _detector(model, request, (None, None, *size))
-    if detector.survey.reading is None:
-        raise InputError(
-            f"--before needs a raw head, and '{model.label}' has none", hint="the model without NMS"
-        )
-    return detector
-
-
-def _settle(surveyed: Survey, request: Request) -> tuple[Head | None, Settings]:
-    model = surveyed.model
-    if surveyed.reading:
-        settings = settle(request, model, surveyed.reading.head)
+def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
+    model = subject.facts
+    recorded: Layer = ("recording", {"preprocess": subject.preprocess})
+    if model.head:
+        settings = settle(request, model, model.head, None, [recorded])
         settings.suppression.require_sense()
-        return surveyed.reading.head, settings
-    contract, in_graph = read_contract(model.metadata, model.label), surveyed.nms.settings
+        return model.head, settings
+    contract = read_contract(model.metadata, model.label)
     head = contract.head if contract else None
-    settings = settle(request, model, head, contract, [("graph", in_graph)])
+    settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
     if request.head and head and request.head != head.name:
         raise InputError(f"--head is built into '{model.label}' as {head.name}", hint="leave --head out")
     given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
-    _refuse_baked_settings(
-        model.label,
-        given,
-        {**(contract.suppression.model_dump() if contract else {}), **in_graph},
-        settings.suppression,
-    )
+    built_in = {**(contract.suppression.model_dump() if contract else {}), **model.in_graph}
+    _refuse_baked_settings(model.label, given, built_in, settings.suppression)
     return head, settings
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats
-from deploytool.spec.head import Head
+from deploytool.spec.head import BOX_CHANNELS, Head
 
 
 class Arithmetic(Protocol):
@@ -47,6 +47,19 @@ class _NumPy:
 
 def channels_first(raw: NDArray[Any], head: Head) -> Floats:
     return np.moveaxis(raw.astype(np.float32, copy=False), head.channel_axis, 1)
+
+
+def decode_above(raw: NDArray[Any], head: Head, floor: float) -> Anchors:
+    """Of one image, at least the anchors that have a score above `floor`. Most need no decoding."""
+    channels = channels_first(raw[None], head)[0]
+    scores = channels[head.first_class_channel :]
+    with np.errstate(all="ignore"):
+        if head.objectness and (objectness := channels[BOX_CHANNELS]).min(initial=0) >= 0:
+            bound = objectness * scores.max(initial=0)
+        else:
+            bound = np.full(channels.shape[1], np.inf) if head.objectness else scores.max(0)
+        rows = np.flatnonzero(~(bound <= np.float32(floor)))
+    return decode_batch(raw.take(rows, axis=2 - head.channel_axis)[None], head)[0]
 
 
 def decode_batch(raw: NDArray[Any], head: Head) -> list[Anchors]:

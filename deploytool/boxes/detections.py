@@ -1,6 +1,7 @@
 """The boxes of one image."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -13,14 +14,20 @@ class Detections:
     scores: Floats  # [M]
     classes: Indices  # [M]
 
+    @classmethod
+    def joined(cls, parts: Sequence["Detections"]) -> "Detections":
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Indices | Mask | slice) -> "Detections":
+    def __getitem__(self, rows: Indices | Mask | slice | list[int]) -> "Detections":
         return Detections(self.boxes_xyxy[rows], self.scores[rows], self.classes[rows])
 
     def without(self, rows: Indices) -> "Detections":
-        return self[np.setdiff1d(np.arange(len(self)), rows)]
+        kept = np.ones(len(self), np.bool_)
+        kept[rows] = False
+        return self[kept]
 
     def ranked(self) -> "Detections":
         """By falling score. Equal scores keep their order."""
@@ -35,9 +42,11 @@ class Detections:
 
     def defects(self) -> list[str]:
         """What no detector should ever return."""
+        finite = np.isfinite(self.scores) & np.isfinite(self.boxes_xyxy).all(1)
         checks = {
-            "scores that are NaN or outside 0..1": (self.scores >= 0) & (self.scores <= 1),
-            "boxes that are inverted or not finite": well_formed(self.boxes_xyxy),
+            "scores or boxes that are NaN or infinite": finite,
+            "scores outside 0..1": ((self.scores >= 0) & (self.scores <= 1)) | ~finite,
+            "boxes that are inverted": well_formed(self.boxes_xyxy) | ~finite,
             "negative classes": self.classes >= 0,
         }
         return [defect for defect, sound in checks.items() if not sound.all()]

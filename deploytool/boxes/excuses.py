@@ -1,45 +1,59 @@
-"""The differences between two runs that rounding does not explain."""
+"""A reason for each box that only one of two runs has."""
 
 import numpy as np
 
-from deploytool.boxes.closeness import score_slack
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Mask
 from deploytool.boxes.jitter import come_and_go
-from deploytool.boxes.matching import Matching
+from deploytool.boxes.reasons import Reason, apparent_reasons, on_a_limit
+from deploytool.boxes.suppress import offers
 from deploytool.boxes.validity import is_valid_suppression
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
+Pair = tuple[Detections, Detections]  # the reference's, then the candidate's
 
-def unexcused(
-    expected: Detections,
-    actual: Detections,
-    pairs: Matching,
-    anchors: Anchors | None,
-    spec: Suppression,
-    tolerances: Tolerances,
-) -> tuple[Detections, Detections]:
-    """The missing boxes and the extra ones. `anchors` is the head behind `expected`, if it is at hand."""
-    missing, extra = pairs.leftovers(expected, actual)
+
+def explain(
+    sides: Pair, unmatched: Pair, anchors: Anchors | None, spec: Suppression, tolerances: Tolerances
+) -> tuple[list[Reason], list[Reason]]:
+    """For the missing boxes and the extra ones. `anchors` is the reference's head, if it is at hand."""
+    missing, extra = unmatched
+    if not len(missing) + len(extra) or sides[1].defects():
+        return all_real(unmatched)
     if anchors is None:
-        gone, came = (
-            _on_a_limit(missing, actual, spec, tolerances),
-            _on_a_limit(extra, expected, spec, tolerances),
-        )
-    elif spec.merge_iou is not None:
+        return apparent_reasons(sides, unmatched, spec, tolerances)
+    if spec.merge_iou is not None:
         gone, came = come_and_go(missing, extra, anchors, spec, tolerances)
+    # The reference's side too: if it had its own decoding, ours is trusted only where it explains that.
+    elif all(is_valid_suppression(side, anchors, spec, tolerances) for side in sides):
+        gone, came = np.ones(len(missing), np.bool_), np.ones(len(extra), np.bool_)
     else:
-        # The expected side too: if it had its own decoding, ours is trusted only where it explains that.
-        valid = all(is_valid_suppression(side, anchors, spec, tolerances) for side in (actual, expected))
-        gone, came = np.full(len(missing), valid), np.full(len(extra), valid)
-    return missing[~gone], extra[~came]
+        return _in_an_invalid_output(sides, unmatched, spec, tolerances)
+
+    # The head has decided. The final boxes only put a name to it.
+    unseen: Reason = "cap" if len(offers(anchors, spec)[0]) > spec.max_candidates else "iou-threshold"
+    named = [
+        [
+            (unseen if name == "real" else name) if excused else "real"
+            for name, excused in zip(names, mask, strict=True)
+        ]
+        for names, mask in zip(
+            apparent_reasons(sides, unmatched, spec, tolerances), (gone, came), strict=True
+        )
+    ]
+    return named[0], named[1]
 
 
-def _on_a_limit(boxes: Detections, other: Detections, spec: Suppression, tolerances: Tolerances) -> Mask:
-    """All that final boxes alone can excuse: a score on the threshold, or at the end of a full list."""
-    slack = score_slack(boxes.scores, tolerances)
-    on_threshold = np.abs(boxes.scores - spec.conf) <= slack
-    if len(other) < spec.max_det:
-        return np.asarray(on_threshold)
-    return np.asarray(on_threshold | (np.abs(boxes.scores - other.scores.min()) <= 2 * slack))
+def all_real(unmatched: Pair) -> tuple[list[Reason], list[Reason]]:
+    return ["real"] * len(unmatched[0]), ["real"] * len(unmatched[1])
+
+
+def _in_an_invalid_output(
+    sides: Pair, unmatched: Pair, spec: Suppression, tolerances: Tolerances
+) -> tuple[list[Reason], list[Reason]]:
+    """A box on a limit is not blamed for another's fault, but some box is to blame."""
+    missing, extra = (
+        [on_a_limit(own[[row]], sides[1 - side], spec, tolerances) for row in range(len(own))]
+        for side, own in enumerate(unmatched)
+    )
+    return (missing, extra) if "real" in missing + extra else all_real(unmatched)

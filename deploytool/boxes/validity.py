@@ -52,7 +52,7 @@ def is_valid_suppression(
         flipped = pool.flipped[fitting]
         entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box).sum(1), flipped])[0]]
         rivals = np.flatnonzero(group == group[entry])
-        least, most = _decay_range(box, entries.boxes_xyxy[rivals], spec, tolerances)
+        least, most = decay_range(box, entries.boxes_xyxy[rivals], spec, tolerances)
         pool.low[rivals] *= least
         pool.high[rivals] *= most
         used = pool.offer == pool.offer[entry]
@@ -91,9 +91,10 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
     return _Pool(entries, offer, entries.scores < best, low, high)
 
 
-def _decay_range(
+def decay_range(
     box: Floats, others: Floats, spec: Suppression, tolerances: Tolerances
 ) -> tuple[Floats, Floats]:
+    """The least and the most that the box may multiply the scores of the others by."""
     variants = [spec]
     if spec.small_box is not None:
         limits = (spec.small_box - tolerances.box_px, spec.small_box + tolerances.box_px)

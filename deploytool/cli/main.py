@@ -11,6 +11,7 @@ from deploytool.cli.build import build
 from deploytool.cli.export import export
 from deploytool.cli.inspect import inspect
 from deploytool.cli.predict import predict
+from deploytool.cli.record import record
 from deploytool.cli.verify import verify
 from deploytool.errors import DeploytoolError, InputError, printable
 
@@ -18,7 +19,7 @@ INTERNAL_ERROR, INTERRUPTED = 4, 130
 
 
 @click.group(
-    commands=[inspect, export, build, verify, predict],
+    commands=[inspect, export, build, verify, record, predict],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(deploytool.__version__, prog_name="deploytool")
@@ -27,8 +28,8 @@ def cli() -> None:
 
     \b
     A MODEL is an .onnx, .engine, .pt2 or TorchScript file, a factory (file.py:name
-    or package.module:name, with --weights), or ultralytics:FILE.pt. To run it on
-    a GPU, put torch-cuda:, ort-cuda:, ort-trt:, trt: or trt-rtx: before it.
+    or package.module:name, with --weights), ultralytics:FILE.pt or a recording. To
+    run it on a GPU, put torch-cuda:, ort-cuda:, ort-trt:, trt: or trt-rtx: before it.
 
     \b
     Exit status: 0 success, 1 the gate failed, 2 bad usage or input,

@@ -4,40 +4,51 @@ from typing import Any
 import click
 
 import deploytool
-from deploytool.cli.options import (
-    common_options,
-    emulation_option,
-    images_option,
-    model_options,
-    suppression_options,
-)
+from deploytool.cli.options import PATH, common_options, emulation_option, model_options, suppression_options
 from deploytool.cli.progress import progress_bar
 
 
 @click.command()
 @click.argument("reference")
 @click.argument("candidates", nargs=-1, required=True)
-@images_option
-@click.option(
-    "--precision", metavar="fp32|fp16|int8", help="The tolerances to use.  [default: the candidate's]"
-)
+@click.option("--images", type=PATH, help="A folder, an image or a quoted glob. Recordings alone need none.")
 @click.option(
     "--min-boxes", default=1, show_default=True, help="The fewest reference boxes that make a test."
 )
 @click.option("--require", metavar="RUNTIME", multiple=True, help="Exit 3 unless this runtime executes.")
 @emulation_option
+@click.option("--labels", type=PATH, help="A COCO labels file, to measure AP on each runtime.")
+@click.option("--max-ap-drop", type=float, help="The most AP that a candidate may lose.  [default: 0.01]")
+@click.option("--html", type=PATH, help="Write a page with plots and the worst images.")
+@click.option("--junit", type=PATH, help="Write JUnit XML.")
+@click.option("--markdown", type=PATH, help="Write a summary for a CI page.")
+@click.option(
+    "--precision", metavar="fp32|fp16|int8", help="The tolerances to use.  [default: the candidate's]"
+)
+@click.option("--score-tolerance", type=float, help="How far a score may drift.")
+@click.option("--box-tolerance", metavar="PX", type=float, help="How far a corner may drift.")
+@click.option("--box-share-tolerance", type=float, help="And further, as a share of the box's side.")
+@click.option("--iou-tolerance", type=float, help="How far an overlap may drift.")
+@click.option("--max-excused", type=float, help="The share of boxes that may be excused.")
 @suppression_options
 @model_options
 @common_options
-def verify(reference: str, candidates: tuple[str, ...], images: Path, as_json: bool, **options: Any) -> int:
+def verify(
+    reference: str, candidates: tuple[str, ...], images: Path | None, as_json: bool, **options: Any
+) -> int:
     """Prove that each candidate gives the reference's boxes.
 
     The suppression options state what you expect. A candidate that was exported with others fails.
     """
-    from deploytool.reports import documents, text, verdict
+    from deploytool.reports import documents, saving, text, verdict
 
+    reports = {form: path for form in saving.SUFFIXES if (path := options.pop(form))}
+    for form, path in reports.items():
+        saving.require_report_path(form, path)
     with progress_bar("verifying") as progress:
         result = deploytool.verify(reference, candidates, images, progress=progress, **options)
+    if reports:
+        deploytool.save_reports(result, **reports)
     if as_json:
         click.echo(documents.to_json(result))
     else:

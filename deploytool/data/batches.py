@@ -1,16 +1,18 @@
 """Streaming preprocessed images, so that memory does not grow with their number."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from deploytool.boxes.geometry import Floats
 from deploytool.data.images import ImageFile, read_bgr
-from deploytool.data.preprocess import Placement, to_tensor
+from deploytool.data.preprocess import Placement, to_canvas, write_tensor
 from deploytool.spec.preprocess import Preprocess
 
-Progress = Callable[[int, int], None]  # images done, images in all
+Progress = Callable[[int, int], None]  # steps done, steps in all
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,11 @@ class Batch:
     files: Sequence[ImageFile]
     placements: Sequence[Placement]
     tensor: Floats  # [B,3,H,W]
+    digests: Sequence[str] = ()  # of each image's resized pixels, if they were asked for
+
+    def only(self, index: int) -> "Batch":
+        one = slice(index, index + 1)
+        return Batch(self.files[one], self.placements[one], self.tensor[one], self.digests[one])
 
 
 def stream(
@@ -26,12 +33,24 @@ def stream(
     preprocess: Preprocess,
     batch_size: int,
     progress: Progress | None,
+    hashed: bool = False,
 ) -> Iterator[Batch]:
-    for start in range(0, len(files), batch_size):
+    """The next batch is prepared while the last one is in use."""
+
+    def prepare(start: int) -> Batch:
         chunk = files[start : start + batch_size]
-        tensors, placements = zip(
-            *(to_tensor(read_bgr(file.path), size, preprocess) for file in chunk), strict=True
-        )
-        yield Batch(chunk, placements, np.stack(tensors))
-        if progress:
-            progress(start + len(chunk), len(files))
+        tensor, placements, digests = np.empty((len(chunk), 3, *size), np.float32), [], []
+        for file, planes in zip(chunk, tensor, strict=True):
+            canvas, placement = to_canvas(read_bgr(file.path), size, preprocess)
+            write_tensor(canvas, preprocess, planes)
+            placements.append(placement)
+            digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
+        return Batch(chunk, placements, tensor, digests)
+
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(prepare, 0)
+        for start in range(0, len(files), batch_size):
+            batch, upcoming = upcoming.result(), reader.submit(prepare, start + batch_size)
+            yield batch
+            if progress:
+                progress(start + len(batch.files), len(files))

@@ -1,10 +1,11 @@
-"""The ids that a COCO labels file gives to images and classes."""
+"""COCO labels, and the ids that they give to images and classes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
@@ -24,6 +25,13 @@ class _Category(BaseModel):
     name: str
 
 
+class _Annotation(BaseModel):
+    image_id: CocoId
+    category_id: CocoId
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    iscrowd: bool = False
+
+
 class Labels(BaseModel):
     images: list[_Image]
     categories: list[_Category]
@@ -38,7 +46,7 @@ class Labels(BaseModel):
             by_name[path.name].append(image.id)
         ids: dict[CocoId, str] = {}
         for file in files:
-            found = by_path[file.name] or by_name[file.path.name]
+            found = by_path[file.name] or by_name[PurePosixPath(file.name).name]
             if len(found) != 1 or found[0] in ids:
                 raise InputError(
                     f"the labels have no entry of its own for the image '{file.name}'",
@@ -67,20 +75,27 @@ class Labels(BaseModel):
         return sorted((category.id for category in self.categories), key=lambda id_: str(id_).zfill(20))
 
 
-def read_labels(path: Path) -> Labels:
+class AnnotatedLabels(Labels):
+    annotations: list[_Annotation]
+
+
+SomeLabels = TypeVar("SomeLabels", bound=Labels)
+
+
+def read_labels(path: Path, kind: type[SomeLabels]) -> SomeLabels:
     try:
-        return Labels.model_validate_json(read_text(path))
+        return kind.model_validate_json(read_text(path))
     except ValidationError as error:
         raise InputError(
             f"'{path}' is not a COCO labels file",
             " ".join(complaint(error)).strip(),
-            hint="--labels with a JSON file that has `images` and `categories`",
+            hint="--labels with a JSON file that has `images`, `categories` and `annotations`",
         ) from error
 
 
 def default_image_ids(files: Sequence[ImageFile]) -> list[CocoId]:
     """COCO's own files are named for their ids. Any others are identified by name."""
-    stems = [file.path.stem for file in files]
+    stems = [PurePosixPath(file.name).stem for file in files]
     if all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):
         return [int(stem) for stem in stems]
     return [file.name for file in files]

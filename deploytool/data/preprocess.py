@@ -37,14 +37,28 @@ def place(picture: tuple[int, int], canvas: tuple[int, int], preprocess: Preproc
     return Placement(picture, (width, height), offset)
 
 
-def to_tensor(bgr: Pixels, size: tuple[int, int], preprocess: Preprocess) -> tuple[Floats, Placement]:
-    """[3,H,W] for a size of (H, W)."""
+def to_canvas(bgr: Pixels, size: tuple[int, int], preprocess: Preprocess) -> tuple[Pixels, Placement]:
+    """Resized and padded to a size of (H, W)."""
     placement = place((bgr.shape[1], bgr.shape[0]), (size[1], size[0]), preprocess)
     (left, top), (width, height) = placement.offset, placement.resized
     canvas = np.full((*size, 3), preprocess.pad, np.uint8)
     canvas[top : top + height, left : left + width] = cv2.resize(bgr, (width, height))
-    planes = cv2.split(canvas)
-    tensor = np.array(planes[::-1] if preprocess.channels == "rgb" else planes, np.float32)
-    tensor -= np.array(preprocess.mean, np.float32)[:, None, None]
-    tensor /= np.array(preprocess.std, np.float32)[:, None, None]
-    return tensor, placement
+    return canvas, placement
+
+
+def write_tensor(canvas: Pixels, preprocess: Preprocess, tensor: Floats) -> None:
+    """Into [3,H,W]."""
+    planes = cv2.split(canvas)[:: -1 if preprocess.channels == "rgb" else 1]
+    for plane, result, mean, std in zip(planes, tensor, preprocess.mean, preprocess.std, strict=True):
+        np.divide(
+            np.subtract(plane, np.float32(mean), dtype=np.float32) if mean else plane,
+            np.float32(std),
+            out=result,
+            dtype=np.float32,
+        )
+
+
+def blank_tensor(size: tuple[int, int], preprocess: Preprocess) -> Floats:
+    tensor = np.empty((3, *size), np.float32)
+    write_tensor(np.full((*size, 3), preprocess.pad, np.uint8), preprocess, tensor)
+    return tensor

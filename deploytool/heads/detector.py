@@ -1,18 +1,18 @@
 """Running a surveyed model on images, whatever its batch size and whichever form its outputs take."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploytool.boxes.decode import decode_batch
+from deploytool.boxes.decode import decode_above
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes, read_final
 from deploytool.errors import InputError
 from deploytool.heads.survey import Survey, unknown_layout
+from deploytool.runtimes.model import Model
 from deploytool.spec.head import Head
 
 FREE_BATCH = 4  # more than one, so that a model that only serves the first image shows it
@@ -25,9 +25,15 @@ class RawHead:
     tensor: NDArray[Any]
     head: Head
 
-    @cached_property
-    def anchors(self) -> Anchors:
-        return decode_batch(self.tensor[None], self.head)[0]
+    def above(self, floor: float) -> Anchors:
+        return decode_above(self.tensor, self.head, floor)
+
+
+def not_for_images(model: Model) -> InputError:
+    return InputError(
+        f"cannot feed images to '{model.label}', whose input is {model.input}",
+        hint="a model that takes a float tensor [B,3,H,W]",
+    )
 
 
 class Detector:
@@ -36,10 +42,7 @@ class Detector:
             raise survey.refusal
         self.survey, self.model = survey, survey.model
         if survey.shape.size is None:
-            raise InputError(
-                f"cannot feed images to '{self.model.label}', whose input is {self.model.input}",
-                hint="a model that takes a float tensor [B,3,H,W]",
-            )
+            raise not_for_images(self.model)
         self.size = survey.shape.size
         unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
         usual = min(
@@ -47,10 +50,11 @@ class Detector:
         )
         self.batch_size = self.model.fixed_batch or survey.shape.given_batch or usual
 
-    def run(self, images: Floats) -> list[RawHead | FinalBoxes]:
+    def run(self, images: Floats, batch_size: int | None = None) -> list[RawHead | FinalBoxes]:
         results: list[RawHead | FinalBoxes] = []
-        for start in range(0, len(images), self.batch_size):
-            batch = images[start : start + self.batch_size]
+        step = batch_size or self.batch_size
+        for start in range(0, len(images), step):
+            batch = images[start : start + step]
             count = len(batch)
             if count < (self.model.fixed_batch or 0):
                 batch = np.resize(batch, (self.batch_size, *batch.shape[1:]))

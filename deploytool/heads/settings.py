@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import ValidationError
 
 from deploytool.data.names import class_indices, read_names
 from deploytool.errors import InputError
 from deploytool.heads.families import usual_preset
-from deploytool.runtimes.model import Model
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import complaint, flag
 from deploytool.spec.head import Head
@@ -19,6 +18,13 @@ from deploytool.spec.preprocess import PRESETS, Preprocess
 from deploytool.spec.suppression import Suppression
 
 Layer = tuple[str, Mapping[str, Any]]  # an origin and its values
+
+
+class Described(Protocol):
+    @property
+    def label(self) -> str: ...
+    @property
+    def metadata(self) -> Mapping[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Settings:
 
 def settle(
     request: Request,
-    model: Model,
+    model: Described,
     head: Head | None,
     contract: Contract | None = None,
     found: Sequence[Layer] = (),

@@ -60,9 +60,10 @@ def nms_in_engine(engine: EngineContract) -> NmsState:
     return NmsState("present", ("it was built from a graph with NMS",), engine.nms)
 
 
-def survey(model: Model, shape: InputShape, family: Family | None) -> Survey:
+def survey(model: Model, shape: InputShape, family: Family | None, outputs: Outputs | None = None) -> Survey:
+    """By its outputs for the probe, unless others are given."""
     nms = nms_in_graph(model)
-    outputs = model.run(probe_tensor(shape.dims))
+    outputs = outputs or model.run(probe_tensor(shape.dims))
     finished = _looks_finished(outputs)
     if nms.status == "missing" and finished and model.flow is None and model.engine is None:
         nms = NmsState("present", ("it returns final boxes",))

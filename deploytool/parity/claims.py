@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from deploytool.boxes.outputs import read_final
 from deploytool.errors import InputError
 from deploytool.graph.audit import differences
 from deploytool.heads.settings import Layer, Settings, contract_settings, settle
-from deploytool.heads.survey import Survey
 from deploytool.parity.results import Finding
+from deploytool.runs.subject import Facts, Subject
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
@@ -24,73 +23,70 @@ EXPORT_AGAIN = "export the model again with the settings that you expect"
 class Claims:
     settings: Settings
     contract: Contract | None
-    in_graph: Mapping[str, float | str]
+    classes: int | None
     lacks_nms: bool
     findings: tuple[Finding, ...]
 
 
-def examine(candidate: Survey, reference: Survey, request: Request) -> Claims:
-    model = candidate.model
-    contract = read_contract(model.metadata, model.label)
-    in_graph = _found_in_graph(candidate)
-    found: list[Layer] = [("graph", in_graph)]
-    if reference_contract := read_contract(reference.model.metadata, reference.model.label):
+def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
+    model, original = candidate.facts, reference.facts
+    contract, in_graph = read_contract(model.metadata, model.label), model.in_graph
+    found: list[Layer] = [
+        ("graph", in_graph),
+        ("recording", {"preprocess": candidate.preprocess or reference.preprocess}),
+    ]
+    if reference_contract := read_contract(original.metadata, original.label):
         found.append(
             ("reference", {"preprocess": reference_contract.preprocess, "names": reference_contract.names})
         )
     if not contract:
         # Other exporters pass every candidate on.
-        found.append(("default", {"max_candidates": MOST_BOXES} if candidate.nms.status == "present" else {}))
-    reading = candidate.reading or reference.reading
-    head = contract.head if contract else reading.head if reading else None
+        found.append(("default", {"max_candidates": MOST_BOXES} if model.has_nms else {}))
+    head = contract.head if contract else model.head or original.head
     settings = settle(request, model, head, contract, found)
 
-    lacks_nms = _lacks_nms(candidate, settings)
+    lacks_nms = _lacks_nms(model, settings, can_show_it=original.head is not None)
     if lacks_nms:
-        message = f"NMS is missing from '{model.label}', so it returns several boxes for one object"
-        findings = [
-            Finding("nms-missing", message, "deploytool export MODEL -o OUT.onnx, then verify OUT.onnx")
-        ]
+        findings = [nms_missing(model.label)]
     else:
         _require_thresholds(model.label, settings)
         findings = [
             *_against_the_user(contract, settings, request.head),
             *_against_the_graph(settings, in_graph),
         ]
-        if contract and reference.reading:
-            findings += _against_the_reference(contract.head, reference.reading.head)
-        findings += _reordered_names(settings.names, read_notes(reference.model.metadata).names)
+        if contract and original.head:
+            findings += _against_the_reference(contract.head, original.head)
+        findings += _reordered_names(settings.names, read_notes(original.metadata).names)
     if not findings:
         settings.suppression.require_sense()
-    return Claims(settings, contract, in_graph, lacks_nms, tuple(findings))
+    return Claims(settings, contract, head.classes if head else None, lacks_nms, tuple(findings))
 
 
-def _lacks_nms(candidate: Survey, settings: Settings) -> bool:
+def nms_missing(label: str) -> Finding:
+    message = f"NMS is missing from '{label}', so it returns several boxes for one object"
+    return Finding("nms-missing", message, "deploytool export MODEL -o OUT.onnx, then verify OUT.onnx")
+
+
+def _lacks_nms(candidate: Facts, settings: Settings, can_show_it: bool) -> bool:
     """Only the user can waive suppression. A contract that says `none`, or an IoU of 1, does not."""
     spec, given = settings.suppression, settings.given()
-    if candidate.nms.status == "missing":
-        return candidate.reading is not None or given.get("nms") != "none"
+    if candidate.head:
+        return True
     if spec.nms == "none":
         return "nms" not in given
+    # An NMS of plain operators has no name in the graph. Against a raw head, the boxes can show it.
+    if not candidate.has_nms and (not can_show_it or _unknown_thresholds(settings)):
+        return True
     return spec.iou == 1 and "iou" not in spec.idle_fields() and "iou" not in given
 
 
-def _found_in_graph(candidate: Survey) -> dict[str, float | str]:
-    found = dict(candidate.nms.settings)
-    images = read_final(candidate.probed) if candidate.model.outputs and not candidate.reading else None
-    if images and (rows := images[0].capacity):
-        # Without padding or a declared size, the rows may be just those that the probe gave.
-        declared = any(
-            rows in output.shape[1:2] for output in candidate.model.outputs if len(output.shape) == 3
-        )
-        if declared or len(images[0].detections) < rows:
-            found["max_det"] = rows
-    return found
+def _unknown_thresholds(settings: Settings) -> list[str]:
+    needed = [name for name in ("conf", "iou") if name not in settings.suppression.idle_fields()]
+    return [name for name in needed if settings.origins[name] not in ("given", "contract", "graph")]
 
 
 def _require_thresholds(label: str, settings: Settings) -> None:
-    needed = [name for name in ("conf", "iou") if name not in settings.suppression.idle_fields()]
-    if unknown := [name for name in needed if settings.origins[name] not in ("given", "contract", "graph")]:
+    if unknown := _unknown_thresholds(settings):
         raise InputError(
             f"'{label}' has no contract, and its graph does not show its {' or '.join(unknown)} threshold",
             hint=f"{' and '.join(map(flag, unknown))} with what it should have",

@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+from deploytool.boxes.reasons import Reason
 from deploytool.heads.settings import Settings
 from deploytool.runtimes.model import Runtime
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import Tolerances
+
+SCORE_BINS = 50
+Stage = Literal["network", "post-processing"]
 
 
 @dataclass(frozen=True)
@@ -19,22 +25,37 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """What most likely went wrong."""
+
+    code: str
+    message: str
+    hint: str
+    value: float | None = None  # the threshold, cap, shift or scale that the candidate seems to have
+
+
+@dataclass(frozen=True)
 class Box:
     xyxy: tuple[float, ...]  # network-input pixels
     score: float
     class_index: int
     nearest_iou: float  # with any box on the other side
+    reason: Reason | None = None  # None if it was matched
 
 
 @dataclass(frozen=True)
 class ImageDifference:
     image: str
+    path: Path | None  # None when recordings were compared without their images
     reference_boxes: int
     candidate_boxes: int
     missing: int
     extra: int
+    excused: int
     best_missing: Box | None
     best_extra: Box | None
+    in_reference: tuple[Box, ...]  # up to 300, unmatched ones first
+    in_candidate: tuple[Box, ...]
 
 
 @dataclass
@@ -68,11 +89,42 @@ class Observed:
 
 
 @dataclass(frozen=True)
+class Distributions:
+    reference_scores: tuple[int, ...]  # boxes in each of 50 equal steps from 0 to 1
+    candidate_scores: tuple[int, ...]
+    box_counts: tuple[tuple[int, int, int], ...]  # the reference's, the candidate's, and on how many images
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: Literal["blank", "batch"]
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """COCO's average precision, over IoUs from 0.5 to 0.95 and at two of them."""
+
+    ap: float
+    ap50: float
+    ap75: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    reference: Precisions
+    candidate: Precisions
+    max_drop: float
+
+
+@dataclass(frozen=True)
 class Run:
     model: str
     runtime: Runtime
     runtime_version: str
     emulated: bool  # standard operators stood in for a TensorRT plugin
+    recorded_from: str | None  # if `model` is a recording
 
 
 @dataclass(frozen=True)
@@ -80,23 +132,31 @@ class Comparison:
     candidate: Run
     passed: bool
     findings: tuple[Finding, ...]
+    diagnosis: tuple[Cause, ...]
+    fault_in: tuple[Stage, ...]  # empty unless raw outputs tell
+    judged_by: Literal["raw head", "final boxes"]  # of the reference
     precision: Precision
     tolerances: Tolerances
     settings: Settings
     declared: Mapping[str, object]  # by the contract
-    in_graph: Mapping[str, float | str]
+    in_graph: Mapping[str, bool | float | str]
     observed_in_reference: Observed
     observed_in_candidate: Observed
     counts: Counts
+    reasons: Mapping[Reason, int]  # of the unmatched boxes
     drift: Drift
+    distributions: Distributions
+    probes: tuple[Probe, ...]
+    accuracy: Accuracy | None
     worst_images: tuple[ImageDifference, ...]
+    excused_images: tuple[ImageDifference, ...]  # those whose every difference was excused
     not_verified: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Verdict:
     passed: bool
-    runtimes: tuple[Runtime, ...]  # those that really executed
+    runtimes: tuple[Runtime, ...]  # those that really executed, now or when they were recorded
     images: int
     input_size: tuple[int, int]
     reference: Run

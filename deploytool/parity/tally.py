@@ -1,62 +1,100 @@
-"""Comparing one candidate with the reference, image by image, in constant memory."""
+"""What the judgements of one candidate add up to, in constant memory."""
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.excuses import unexcused
+from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, blocks, iou
-from deploytool.boxes.matching import match
+from deploytool.boxes.reasons import Reason
 from deploytool.boxes.suppress import groups
-from deploytool.parity.results import Box, Counts, Drift, ImageDifference, Observed
+from deploytool.parity.judging import Judgement
+from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.tolerances import Tolerances
 
-WORST_IMAGES = 20
+FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
+LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
 
 
 class Tally:
-    def __init__(self, spec: Suppression, tolerances: Tolerances, may_excuse: bool) -> None:
-        self.spec, self.tolerances, self.may_excuse = spec, tolerances, may_excuse
-        self.counts, self.drift = Counts(), Drift()
+    def __init__(self, spec: Suppression) -> None:
+        self.spec, self.counts, self.drift = spec, Counts(), Drift()
         self.reference, self.candidate = Observed(), Observed()
-        self.worst: list[ImageDifference] = []
+        self.reasons = Counter[Reason]()
+        self._scores = np.zeros((2, SCORE_BINS), np.int64)
+        self._box_counts = Counter[tuple[int, int]]()
+        self._matched_by_class, self._tied_by_class = Counter[int](), Counter[int]()
 
-    def add(self, image: str, expected: Detections, actual: Detections, anchors: Anchors | None) -> None:
-        """`anchors` is the reference's raw head, if it has one."""
-        pairs = match(expected, actual, self.tolerances)
+    def add(self, judged: Judgement) -> None:
+        expected, actual, pairs = judged.expected, judged.actual, judged.pairs
         self._note_drift(expected[pairs.expected], actual[pairs.actual], pairs.iou)
-        self._observe(self.reference, expected)
-        self._observe(self.candidate, actual)
+        for observed, bins, side in zip(
+            (self.reference, self.candidate), self._scores, (expected, actual), strict=True
+        ):
+            self._observe(observed, side)
+            steps = np.clip(np.nan_to_num(side.scores), 0, 1) * SCORE_BINS
+            bins += np.bincount(np.minimum(steps.astype(np.intp), SCORE_BINS - 1), minlength=SCORE_BINS)
+        self._box_counts[len(expected), len(actual)] += 1
+        self.reasons.update(judged.why_missing + judged.why_extra)
+        self._matched_by_class.update(expected.classes[pairs.expected].tolist())
+        self._tied_by_class.update(
+            judged.missing.classes[[why == "near-tie" for why in judged.why_missing]].tolist()
+        )
 
-        missing, extra = pairs.leftovers(expected, actual)
-        lacking, differing = len(missing), len(missing) + len(extra)
-        if differing and self.may_excuse:
-            missing, extra = unexcused(expected, actual, pairs, anchors, self.spec, self.tolerances)
-
-        counts = self.counts
+        counts, missing = self.counts, judged.why_missing.count("real")
         counts.reference += len(expected)
         counts.candidate += len(actual)
         counts.matched += len(pairs.iou)
-        counts.missing += len(missing)
-        counts.extra += len(extra)
-        counts.excused += differing - len(missing) - len(extra)
-        counts.excused_missing += lacking - len(missing)
-        if len(missing) or len(extra):
-            counts.differing_images += 1
-            difference = ImageDifference(
-                image,
-                len(expected),
-                len(actual),
-                len(missing),
-                len(extra),
-                _best(missing, actual),
-                _best(extra, expected),
+        counts.missing += missing
+        counts.extra += judged.real - missing
+        counts.excused += judged.unmatched - judged.real
+        counts.excused_missing += len(judged.missing) - missing
+        counts.differing_images += bool(judged.real)
+
+    def distributions(self) -> Distributions:
+        reference, candidate = map(tuple, self._scores.tolist())
+        return Distributions(
+            reference, candidate, tuple((*pair, count) for pair, count in sorted(self._box_counts.items()))
+        )
+
+    def findings(self, excused_share: float) -> Iterator[Finding]:
+        counts = self.counts
+        if counts.differing_images:
+            message = (
+                f"{counts.missing} missing and {counts.extra} extra, on {counts.differing_images} images"
             )
-            self.worst = sorted([*self.worst, difference], key=lambda each: -each.missing - each.extra)[
-                :WORST_IMAGES
-            ]
+            yield Finding(
+                "boxes-differ", message, "see the diagnosis, and the worst images in an --html report"
+            )
+            return
+        budget = max(FEWEST_EXCUSES, math.floor(excused_share * counts.reference))
+        # A class that is always taken for another, or always moved, would hide in the budget of the whole.
+        unsteady = [
+            kind for kind, tied in self._tied_by_class.items() if tied > max(1, self._matched_by_class[kind])
+        ]
+        if counts.excused > budget:
+            message = (
+                f"{counts.excused} boxes differ at a threshold or tie; rounding explains at most {budget}"
+            )
+            yield Finding(
+                "too-many-excuses", message, "look for a shifted threshold; with few images, use more"
+            )
+        elif abs(2 * counts.excused_missing - counts.excused) > LEAN_SIGMAS * math.sqrt(counts.excused):
+            message = (
+                f"{counts.excused_missing} of {counts.excused} excused boxes are missing, not about half"
+            )
+            yield Finding(
+                "excuses-lean", message, "look for a shifted threshold, or scores that are all a little off"
+            )
+        elif unsteady:
+            message = f"most boxes of class {min(unsteady)} were excused as near ties"
+            yield Finding(
+                "too-many-excuses", message, "look for a wrong class or box; with few images, use more"
+            )
+        elif counts.reference and not counts.matched:
+            yield Finding("nothing-matched", "every box was excused and none was matched", "more images")
 
     def _note_drift(self, expected: Detections, actual: Detections, overlap: Floats) -> None:
         drift = self.drift
@@ -67,30 +105,21 @@ class Tally:
     def _observe(self, observed: Observed, detections: Detections) -> None:
         observed.lowest_score = _extreme(min, observed.lowest_score, detections.scores)
         if len(detections):
-            observed.highest_iou = max(observed.highest_iou or 0, _highest_overlap(detections, self.spec))
+            highest = float(overlap_with_an_earlier_rival(detections, self.spec).max())
+            observed.highest_iou = max(observed.highest_iou or 0, highest)
         observed.most_boxes = max(observed.most_boxes, len(detections))
 
 
-def _highest_overlap(detections: Detections, spec: Suppression) -> float:
-    """The highest IoU between two boxes that compete."""
+def overlap_with_an_earlier_rival(detections: Detections, spec: Suppression) -> Floats:
+    """For each box, its highest IoU with one before it that it competes with."""
     boxes, group, order = detections.boxes_xyxy, groups(detections.classes, spec), np.arange(len(detections))
-    highest = 0.0
+    highest = np.zeros(len(boxes), np.float32)
     for block in blocks(len(boxes), len(boxes)):
         rows, columns = np.nonzero((group[block, None] == group) & (order[block, None] < order))
-        overlap = iou(boxes[block][rows], boxes[columns], spec.pixel_offset)
-        highest = max(highest, float(np.nanmax(overlap, initial=0)))
+        np.fmax.at(highest, columns, iou(boxes[block][rows], boxes[columns], spec.pixel_offset))
     return highest
 
 
 def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values: Floats) -> float | None:
     numbers = values[np.isfinite(values)].tolist() + ([] if so_far is None else [so_far])
     return pick(numbers) if numbers else None
-
-
-def _best(boxes: Detections, other_side: Detections) -> Box | None:
-    if not len(boxes):
-        return None
-    row = boxes.scores.argmax()
-    box = boxes.boxes_xyxy[row]
-    nearest = float(iou(box, other_side.boxes_xyxy).max(initial=0))
-    return Box(tuple(box.tolist()), float(boxes.scores[row]), int(boxes.classes[row]), nearest)

@@ -1,111 +1,187 @@
 """One candidate's trial, from its claims to its verdict."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
+from deploytool.boxes.closeness import score_slack
+from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates
-from deploytool.heads.detector import Detector, RawHead
-from deploytool.parity.claims import Claims
+from deploytool.data.batches import Batch
+from deploytool.parity.accuracy import Scorecard, accuracy_findings
+from deploytool.parity.claims import Claims, nms_missing
+from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations
+from deploytool.parity.diagnosis.sample import Sample
+from deploytool.parity.gallery import Gallery
+from deploytool.parity.judging import Judge, Judgement
+from deploytool.parity.probes import Outcome, judge_blank, judge_positions
 from deploytool.parity.reference import Reference
-from deploytool.parity.results import Comparison, Finding, Run
-from deploytool.parity.tally import Tally
-from deploytool.runtimes.model import Model
+from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
+from deploytool.parity.tally import FEWEST_EXCUSES, Tally
+from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
+from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
-from deploytool.spec.tolerances import TOLERANCES
+from deploytool.spec.tolerances import Tolerances
 
-FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
-LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
+Truth = HeadOutput | FinalBoxes
 
 
-def run_of(model: Model) -> Run:
-    return Run(model.label, model.runtime, model.runtime_version, model.emulated)
+def run_of(subject: Subject) -> Run:
+    facts = subject.facts
+    recorded_from = facts.label if subject.probed_tensor else None
+    return Run(subject.label, facts.runtime, facts.runtime_version, facts.emulated, recorded_from)
+
+
+@dataclass(frozen=True, eq=False)
+class _Busiest:
+    boxes: int
+    image: Batch
+    truth: Truth
 
 
 class Trial:
     def __init__(
-        self, reference: Reference, detector: Detector, claims: Claims, precision: Precision
+        self,
+        reference: Subject,
+        candidate: Subject,
+        claims: Claims,
+        precision: Precision,
+        tolerances: Tolerances,
+        scorecard: Scorecard | None = None,
     ) -> None:
-        self.reference, self.detector, self.claims, self.precision = reference, detector, claims, precision
-        self.tally = Tally(
-            claims.settings.suppression, TOLERANCES[precision], may_excuse=not claims.lacks_nms
+        spec = claims.settings.suppression
+        candidate.require_threshold(spec.conf)
+        self.candidate, self.claims, self.tally = candidate, claims, Tally(spec)
+        self._reference = Reference(
+            reference, spec, max(0, spec.conf - float(score_slack(spec.conf, tolerances)))
         )
+        self._judge = Judge(spec, tolerances, may_excuse=not claims.lacks_nms)
+        self._precision, self._scorecard = precision, scorecard
+        self._gallery, self._sample = Gallery(), Sample(spec)
+        self._busiest: _Busiest | None = None
+        self._saw_suppression = False
+        # Each with the first image that showed it.
         self._defects: dict[str, str] = {}
+        self._crash: tuple[str, str] | None = None
 
-    def add(self, image: str, expected: RawHead | FinalBoxes, actual: RawHead | FinalBoxes) -> None:
-        spec = self.tally.spec
-        if isinstance(actual, RawHead):
-            boxes = candidates(actual.anchors, spec)
+    def add(self, image: Batch, truth: Truth, output: Output) -> None:
+        (file,), (placement,) = image.files, image.placements
+        expected, anchors = self._reference.read(truth)
+        self._reference.note(truth, expected)
+        self._note_busiest(image, truth, len(expected))
+        if anchors and not self._saw_suppression:
+            unsuppressed = candidates(anchors, self._judge.spec)[: self._judge.spec.max_det]
+            self._saw_suppression = (
+                len(match(unsuppressed, expected, self._judge.tolerances).iou)
+                < len(unsuppressed) - FEWEST_EXCUSES
+            )
+        if isinstance(output, Crash):
+            self._crash = self._crash or (output.message, file.name)
+            actual = expected[:0]
+        elif isinstance(output, FinalBoxes):
+            self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
+            actual = output.detections
         else:
-            boxes = actual.detections
-            for defect in actual.defects():
-                self._defects.setdefault(defect, image)
-        anchors = expected.anchors if isinstance(expected, RawHead) else None
-        self.tally.add(image, self.reference.boxes(expected, spec), boxes, anchors)
+            actual = candidates(output.above(self._judge.spec.conf), self._judge.spec)
+        judged = self._judge(expected, actual, anchors)
+        self.tally.add(judged)
+        self._gallery.add(file, judged)
+        if isinstance(output, FinalBoxes):
+            self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
+        if self._scorecard:
+            self._scorecard.add(placement, expected, actual)
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
-        malformed = [
-            Finding(
-                "malformed-output",
-                f"the candidate returns {defect}, first on '{image}'",
-                "export the model again",
-            )
-            for defect, image in self._defects.items()
-        ]
-        return [*self.claims.findings, *self.reference.implausibilities(), *malformed]
+        findings = [*self.claims.findings, *self._reference.implausibilities()]
+        for defect, image in self._defects.items():
+            message = f"the candidate returns {defect}, first on '{image}'"
+            findings.append(Finding("malformed-output", message, "export the model again"))
+        if self._crash:
+            message = "{}; first in the batch with '{}'".format(*self._crash)
+            findings.append(Finding("candidate-crashed", message, "see what the probes found"))
+        return findings
 
-    def conclude(self) -> Comparison:
-        tally, claims = self.tally, self.claims
-        findings = (*self.findings_without_matching(), *self._differences())
-        shared = tally.spec in self.reference.shared_decoding
+    def conclude(self, preprocess: Preprocess, blank: Output) -> Comparison:
+        tally, claims, judge = self.tally, self.claims, self._judge
+        accuracy = self._scorecard.accuracy() if self._scorecard else None
+        differences = [] if claims.lacks_nms else list(tally.findings(judge.tolerances.excused_share))
+        probes = [] if claims.lacks_nms else list(self._probes(preprocess, blank))
+        findings = [*self.findings_without_matching(), *differences, *accuracy_findings(accuracy)]
+        findings += [
+            each.finding
+            for each in probes
+            if each.finding and each.finding.code not in {known.code for known in findings}
+        ]
+
+        stages = fault_in(self._sample, self.candidate, judge, preprocess) if differences else ()
+        causes = self._causes(probes, stages, differs=bool(differences))
+        unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or judge.spec.nms == "none")
+        if unproven and (not self._saw_suppression or any(cause.code == "nms-missing" for cause in causes)):
+            findings.insert(0, nms_missing(self.candidate.label))
         return Comparison(
-            candidate=run_of(self.detector.model),
+            candidate=run_of(self.candidate),
             passed=not findings,
-            findings=findings,
-            precision=self.precision,
-            tolerances=tally.tolerances,
+            findings=tuple(findings),
+            diagnosis=tuple(causes),
+            fault_in=stages,
+            judged_by="raw head" if self._reference.subject.facts.head else "final boxes",
+            precision=self._precision,
+            tolerances=judge.tolerances,
             settings=claims.settings,
             declared=claims.contract.suppression.model_dump() if claims.contract else {},
-            in_graph=claims.in_graph,
+            in_graph=self.candidate.facts.in_graph,
             observed_in_reference=tally.reference,
             observed_in_candidate=tally.candidate,
             counts=tally.counts,
+            reasons=dict(tally.reasons.most_common()),
             drift=tally.drift,
-            worst_images=tuple(tally.worst),
-            not_verified=("decoding", "preprocessing") if shared else ("preprocessing",),
+            distributions=tally.distributions(),
+            probes=tuple(each.probe for each in probes),
+            accuracy=accuracy,
+            worst_images=self._gallery.images(real=True),
+            excused_images=self._gallery.images(real=False),
+            not_verified=("decoding", "preprocessing")
+            if self._reference.shares_decoding
+            else ("preprocessing",),
         )
 
-    def _hint(self) -> str:
-        hint = "compare the thresholds seen, and check that both have the same weights"
-        if self.detector.batch_size > 1:
-            hint += f"; it ran in batches of {self.detector.batch_size}, so also that it serves them whole"
-        if self.reference.detector.survey.reading is None and self.precision != "fp32":
-            hint += "; a reference without NMS lets rounding be told from faults"
-        return hint
-
-    def _differences(self) -> Iterator[Finding]:
-        counts = self.tally.counts
+    def _causes(self, probes: Sequence[Outcome], stages: Sequence[Stage], differs: bool) -> list[Cause]:
         if self.claims.lacks_nms:
-            return
-        if counts.differing_images:
-            yield Finding(
-                "boxes-differ",
-                f"{counts.missing} missing and {counts.extra} extra, on {counts.differing_images} images",
-                self._hint(),
-            )
-        budget = max(FEWEST_EXCUSES, math.floor(self.tally.tolerances.excused_share * counts.reference))
-        if counts.excused > budget:
-            yield Finding(
-                "too-many-excuses",
-                f"{counts.excused} boxes differ at a threshold or tie; rounding explains at most {budget}",
-                "look for a shifted threshold; with few images, use more",
-            )
-        elif abs(2 * counts.excused_missing - counts.excused) > LEAN_SIGMAS * math.sqrt(counts.excused):
-            yield Finding(
-                "excuses-lean",
-                f"{counts.excused_missing} of {counts.excused} excused boxes are missing, not about half",
-                "look for a shifted threshold, or scores that are all a little off",
-            )
-        elif counts.reference and not counts.matched and not counts.differing_images:
-            yield Finding("nothing-matched", "every box was excused and none was matched", "more images")
+            return [
+                Cause("nms-missing", "nothing suppresses its boxes", "deploytool export MODEL -o OUT.onnx")
+            ]
+        causes = [each.cause for each in probes if each.cause]
+        # Boxes that are lost to a crash or to the batch would mislead every theory.
+        if differs and not self._crash and not any(cause.code == "batch-position" for cause in causes):
+            causes = [*diagnose(self._sample, self._judge, self.tally, stages, self.candidate.facts), *causes]
+        return [*causes, *malformations(self._defects, causes)]
+
+    def _note_busiest(self, image: Batch, truth: Truth, boxes: int) -> None:
+        """A recording has made its choice already."""
+        if self.candidate.probed_tensor:
+            chosen = image.digests[0] == self.candidate.probed_tensor
+        else:
+            chosen = self._busiest is None or boxes > self._busiest.boxes
+        if chosen:
+            self._busiest = _Busiest(boxes, image, truth)
+
+    def _probes(self, preprocess: Preprocess, blank: Output) -> Iterator[Outcome]:
+        def against(truth: Truth, output: FinalBoxes) -> Judgement:
+            expected, anchors = self._reference.read(truth)
+            return self._judge(expected, output.detections, anchors)
+
+        yield judge_blank(
+            self.candidate.on_blank(preprocess),
+            None if isinstance(blank, Crash) else partial(against, blank),
+            self._defects,
+        )
+        assert self._busiest
+        image, truth = self._busiest.image, self._busiest.truth
+        yield judge_positions(
+            self.candidate.at_each_position(image, preprocess),
+            partial(against, truth),
+            self._defects,
+            image.files[0].name,
+        )

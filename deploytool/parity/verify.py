@@ -2,83 +2,114 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import get_args
 
 from typing_extensions import Unpack
 
-from deploytool.data.batches import Progress, stream
+from deploytool.data.batches import Progress
+from deploytool.data.evaluation import GroundTruth
 from deploytool.data.images import find_images
 from deploytool.errors import CannotRunError, InputError
-from deploytool.files import PathLike, sha256
-from deploytool.heads.detector import Detector
-from deploytool.heads.families import family_named
-from deploytool.heads.probe import choose_shape, stated_size
-from deploytool.heads.recognise import obey
-from deploytool.heads.survey import Survey, survey
-from deploytool.parity.claims import examine
-from deploytool.parity.reference import Reference
+from deploytool.files import PathLike
+from deploytool.parity.accuracy import Scorecard
+from deploytool.parity.claims import Claims, examine
 from deploytool.parity.results import Verdict
 from deploytool.parity.trial import Trial, run_of
-from deploytool.runtimes.model import Model, Runtime
-from deploytool.runtimes.sources import factory_in, open_models
-from deploytool.spec.contract import read_contract
-from deploytool.spec.options import Options, Request, parse_options, require_choice
+from deploytool.runs.opening import batches_for, images_of, open_subjects
+from deploytool.runs.subject import Subject, sound
+from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.packages import require as require_package
+from deploytool.spec.options import Options, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
+from deploytool.spec.tolerances import TOLERANCES, overridden
+
+USUAL_AP_DROP = 0.01
 
 
 def verify(
     reference: PathLike,
     candidates: PathLike | Sequence[PathLike],
-    images: PathLike,
+    images: PathLike | None = None,
     *,
     precision: Precision | None = None,
+    score_tolerance: float | None = None,
+    box_tolerance: float | None = None,
+    box_share_tolerance: float | None = None,
+    iou_tolerance: float | None = None,
+    max_excused: float | None = None,
     min_boxes: int = 1,
+    labels: PathLike | None = None,
+    max_ap_drop: float | None = None,
     require: Sequence[Runtime] = (),
     allow_emulated: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Verdict:
-    """Judges each candidate against the reference. A failed gate is returned, not raised."""
+    """Judges each candidate against the reference. A failed gate is returned, not raised.
+
+    Recordings alone need no `images`.
+    """
     request = parse_options(options)
     sources = [candidates] if isinstance(candidates, str | os.PathLike) else list(candidates)
+    overrides = {
+        "score_tolerance": score_tolerance,
+        "box_tolerance": box_tolerance,
+        "box_share_tolerance": box_share_tolerance,
+        "iou_tolerance": iou_tolerance,
+        "max_excused": max_excused,
+    }
+    tolerances = {name: overridden(usual, overrides) for name, usual in TOLERANCES.items()}
     require_choice("precision", precision, get_args(Precision))
     if not sources or min_boxes < 1:
         raise InputError(
             "a check that compares nothing is no pass", hint="a candidate, and --min-boxes 1 or more"
         )
-    files = find_images(images)
-    models = open_models([reference, *sources], request, allow_emulated)
-    runtimes = _require_runtimes(models, require)
-    precisions = [precision or _own_precision(model) for model in models[1:]]
+    ap_drop = _ap_drop(labels, max_ap_drop)
+    files = None if images is None else find_images(images)
+    subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated)
+    runtimes = _require_runtimes(subjects, require)
+    named = files or images_of(first)
+    truth = GroundTruth(Path(labels), named) if labels else None
 
-    expected, *actual = _survey_all(models, request)
-    truth = Reference(Detector(expected))
-    trials = [
-        Trial(truth, Detector(each), examine(each, expected, request), tolerances)
-        for each, tolerances in zip(actual, precisions, strict=True)
-    ]
-    _refuse_self_comparison(models[0], trials)
-    size = truth.detector.size
-    batch_size = max(
-        detector.batch_size for detector in (truth.detector, *(trial.detector for trial in trials))
-    )
-    for batch in stream(files, size, _shared_preprocess(trials), batch_size, progress):
-        results = truth.detector.run(batch.tensor)
+    trials = []
+    for candidate in others:
+        own, claims = precision or _own_precision(candidate), examine(candidate, first, request)
+        _refuse_self_comparison(first, candidate, claims)
+        scorecard = (
+            Scorecard(truth, truth.categories(claims.settings.names, claims.classes), ap_drop)
+            if truth
+            else None
+        )
+        trials.append(Trial(first, candidate, claims, own, tolerances[own], scorecard))
+    preprocess = _shared_preprocess(trials)
+    for batch in batches_for(subjects, files, preprocess, progress):
+        truths = list(map(sound, first.run(batch)))
         for trial in trials:
-            for file, *pair in zip(batch.files, results, trial.detector.run(batch.tensor), strict=True):
-                trial.add(file.name, *pair)
+            for index, output in enumerate(trial.candidate.run(batch)):
+                trial.add(batch.only(index), truths[index], output)
 
-    _require_boxes(trials, min_boxes, len(files))
-    comparisons = tuple(trial.conclude() for trial in trials)
-    return Verdict(
-        all(each.passed for each in comparisons), runtimes, len(files), size, run_of(models[0]), comparisons
-    )
+    _require_boxes(trials, min_boxes, len(named))
+    blank = first.on_blank(preprocess)
+    comparisons = tuple(trial.conclude(preprocess, blank) for trial in trials)
+    passed = all(each.passed for each in comparisons)
+    return Verdict(passed, runtimes, len(named), first.facts.input_size, run_of(first), comparisons)
 
 
-def _require_runtimes(models: Sequence[Model], required: Sequence[Runtime]) -> tuple[Runtime, ...]:
-    runtimes = tuple(dict.fromkeys(model.runtime for model in models))
+def _ap_drop(labels: PathLike | None, given: float | None) -> float:
+    if labels:
+        require_package("faster_coco_eval", "--labels")
+    if given is not None and not (labels and 0 <= given < 1):
+        raise InputError(
+            "--max-ap-drop goes with --labels, and is an AP from 0 to 1",
+            hint="both, such as --max-ap-drop 0.01",
+        )
+    return USUAL_AP_DROP if given is None else given
+
+
+def _require_runtimes(subjects: Sequence[Subject], required: Sequence[Runtime]) -> tuple[Runtime, ...]:
+    runtimes = tuple(dict.fromkeys(each.facts.runtime for each in subjects))
     for runtime in required:
         require_choice("require", runtime, get_args(Runtime))
         # TensorRT-RTX is another product, and ONNX Runtime gives TensorRT only a part of the graph.
@@ -90,53 +121,23 @@ def _require_runtimes(models: Sequence[Model], required: Sequence[Runtime]) -> t
     return runtimes
 
 
-def _own_precision(model: Model) -> Precision:
-    if model.precision is None:
+def _own_precision(candidate: Subject) -> Precision:
+    if candidate.facts.precision is None:
         raise InputError(
-            f"'{model.label}' does not say what precision it was built in",
+            f"'{candidate.label}' does not say what precision it was built in",
             hint="--precision fp16 or int8; fp32 only if TF32 was off, as with trtexec --noTF32",
         )
-    return model.precision
+    return candidate.facts.precision
 
 
-def _refuse_self_comparison(reference: Model, trials: Sequence[Trial]) -> None:
+def _refuse_self_comparison(reference: Subject, candidate: Subject, claims: Claims) -> None:
+    ours, theirs = ((each.facts.runtime, each.facts.identity) for each in (reference, candidate))
     # One that lacks NMS goes on, to be told so.
-    for model in (trial.detector.model for trial in trials if not trial.claims.lacks_nms):
-        if model.runtime == reference.runtime and _identity(model) == _identity(reference):
-            raise InputError(
-                f"'{model.label}' is the reference itself, so the comparison could not fail",
-                hint="the model that it was exported from, as the reference",
-            )
-
-
-def _identity(model: Model) -> tuple[str, str | None]:
-    """One source file can hold several factories."""
-    factory = factory_in(model.label)
-    return sha256(model.files[: 1 if model.engine else None]), factory["name"] if factory else None
-
-
-def _survey_all(models: Sequence[Model], request: Request) -> list[Survey]:
-    """At one input size: the user's, or else the first that a model fixes or remembers."""
-    stated = sorted(
-        filter(None, map(stated_size, [*models[1:], models[0]])),
-        key=lambda each: (each[1] != "model", each[1] != "engine"),
-    )
-    wanted = request.input_shape or (
-        None,
-        None,
-        *(stated[0][0] if stated else choose_shape(models[1], None).dims[2:]),
-    )
-    named = family_named(request.head)
-    surveys = [survey(model, choose_shape(model, wanted), named) for model in models]
-    # A head that is not recognised may still be the one that a candidate was exported as.
-    contracts = filter(None, (read_contract(model.metadata, model.label) for model in models[1:]))
-    declared = next((contract.head for contract in contracts), None)
-    return [
-        replace(each, reading=obey(declared, each.probed, each.shape.size, each.model.label), refusal=None)
-        if declared and each.refusal and each.nms.status == "missing"
-        else each
-        for each in surveys
-    ]
+    if ours == theirs and not claims.lacks_nms:
+        raise InputError(
+            f"'{candidate.label}' is the reference itself, so the comparison could not fail",
+            hint="the model that it was exported from, as the reference",
+        )
 
 
 def _shared_preprocess(trials: Sequence[Trial]) -> Preprocess:

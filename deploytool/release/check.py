@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import onnx
 from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
-from deploytool.boxes.excuses import unexcused
+from deploytool.boxes.excuses import explain
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
@@ -88,9 +89,9 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
 def _same_head(expected: Anchors, actual: Anchors, precision: Precision | None) -> bool:
     # This looks for a broken conversion. `verify` holds detections to tighter limits.
     tolerances = TOLERANCES["fp16" if precision == "fp32" else "int8"]
-    same = np.isclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True).all(
-        1
-    )
+    same: Any = np.isclose(
+        actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True
+    ).all(1)
     finite = np.isfinite(expected.boxes_xyxy).all(1)
     same[finite] &= close_boxes(expected.boxes_xyxy[finite], actual.boxes_xyxy[finite], tolerances)
     # A probe is unlike any photo, and rounding can move a few of its anchors a long way.
@@ -115,8 +116,10 @@ def _conforms(result: FinalBoxes, anchors: Anchors, spec: Suppression) -> bool:
     if spec.nms in ("hard", "none"):
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
-    pairs = match(expected, actual, LAST_BITS)
-    return not any(map(len, unexcused(expected, actual, pairs, anchors, spec, LAST_BITS)))
+    unmatched = match(expected, actual, LAST_BITS).leftovers(expected, actual)
+    return not any(
+        "real" in side for side in explain((expected, actual), unmatched, anchors, spec, LAST_BITS)
+    )
 
 
 def _crowded_head(head: Head, conf: float) -> Floats:

@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from deploytool.boxes.outputs import Outputs
-from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist
+from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist, run_failure
 from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.flow import Flow
@@ -73,7 +73,7 @@ class OnnxModel(Model):
         try:
             results = session.run(None, feed)
         except Exception as error:  # ONNX Runtime's errors have no common base
-            raise InputError(
+            raise run_failure(
                 f"'{self.label}' fails on an input of {bracketed(tensor.shape)}",
                 gist(error),
                 hint="--input-shape with a shape that the model takes",

@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.export.passes import move_to_device_pass
 
 from deploytool.boxes.outputs import Outputs
-from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist
+from deploytool.errors import CannotRunError, DeploytoolError, gist, run_failure
 from deploytool.runtimes.model import Model
 from deploytool.spec.tensors import Shape, TensorInfo, bracketed
 
@@ -34,9 +34,23 @@ def foreign_code(problem: str, hint: str) -> Iterator[None]:
     except DeploytoolError:
         raise
     except (Exception, SystemExit) as error:  # a script's sys.exit(0) must not become our verdict
-        raise InputError(problem, f"{type(error).__name__}: {gist(error)}", hint=hint) from error
+        raise run_failure(problem, f"{type(error).__name__}: {gist(error)}", hint) from error
     finally:
         logging.disable(earlier)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """It rounds as fp16 does."""
+    operations: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined,unused-ignore]
+    earlier = [each.fp32_precision for each in operations]
+    try:
+        for each in operations:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each, precision in zip(operations, earlier, strict=True):
+            each.fp32_precision = precision
 
 
 def flatten(value: Any, name: str = "output") -> dict[str, torch.Tensor]:
@@ -94,7 +108,7 @@ class TorchModel(Model):
         with (
             foreign_code(problem, hint="--input-shape with a shape that the model takes"),
             torch.no_grad(),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # TF32 rounds as fp16 does
+            _without_tf32() if self._device == "cuda" else nullcontext(),
             # Profiling and fusing cost more than they win.
             torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):

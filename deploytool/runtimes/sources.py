@@ -129,6 +129,10 @@ def _open_archive(label: str, path: Path, device: str) -> Model:
             members = {Path(name).name for name in archive.namelist()}
     except (zipfile.BadZipFile, OSError) as error:
         raise InputError(f"'{path}' is cut short or damaged", hint="save or download it again") from error
+    if "recording.json" in members:
+        raise InputError(
+            f"'{path}' is a recording, which holds no model", hint="verify or predict, with no prefix"
+        )
     scripted = "constants.pkl" in members
     if not scripted and not members & {"archive_format", "serialized_exported_program.json"}:
         raise _checkpoint_refusal(path)

@@ -37,16 +37,18 @@ def read_contract(metadata: Mapping[str, str], source: str) -> Contract | None:
     return read_versioned(Contract, metadata[METADATA_KEY], source, "export the model again")
 
 
-def read_versioned(kind: type[Stored], text: str, source: str, remedy: str) -> Stored:
+def read_versioned(
+    kind: type[Stored], text: str | bytes, source: str, remedy: str, what: str = "contract"
+) -> Stored:
     newest = kind.model_fields["format_version"].default
     try:
         document = json.loads(text)
         if (version := document["format_version"]) > newest:
             raise InputError(
-                f"'{source}' has a version {version} contract, and this release reads up to {newest}",
+                f"'{source}' has a version {version} {what}, and this release reads up to {newest}",
                 hint="upgrade deploytool",
             )
         return kind.model_validate(document)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = " ".join(complaint(error)) if isinstance(error, ValidationError) else repr(error)
-        raise InputError(f"the contract in '{source}' is damaged", cause, hint=remedy) from error
+        raise InputError(f"the {what} in '{source}' is damaged", cause, hint=remedy) from error

@@ -1,7 +1,10 @@
 """How far rounding may move a result, by the precision that a model runs in."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from deploytool.errors import InputError
+from deploytool.spec.frozen import flag
 from deploytool.spec.tensors import Precision
 
 
@@ -22,3 +25,24 @@ TOLERANCES: dict[Precision, Tolerances] = {
 
 # Between two implementations of one specification that are given the very same head.
 LAST_BITS = Tolerances(score=1e-5, box_px=0, box_share=0, iou=1e-6, excused_share=0)
+
+# Each option's field, and the value beyond which the gate could hardly fail.
+OVERRIDES = {
+    "score_tolerance": ("score", 0.5),
+    "box_tolerance": ("box_px", 50),
+    "box_share_tolerance": ("box_share", 0.5),
+    "iou_tolerance": ("iou", 0.5),
+    "max_excused": ("excused_share", 0.5),
+}
+
+
+def overridden(tolerances: Tolerances, options: Mapping[str, float | None]) -> Tolerances:
+    for name, value in options.items():
+        field, largest = OVERRIDES[name]
+        if value is not None:
+            if not 0 <= value <= largest:
+                raise InputError(
+                    f"{flag(name)} should be from 0 to {largest}, got {value}", hint="another value"
+                )
+            tolerances = replace(tolerances, **{field: value})
+    return tolerances

@@ -16,7 +16,7 @@ def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
     # The plugin is multi-label, so each candidate shows it one class.
     own_class = ranked.classes.unsqueeze(2).equals(list(range(facts.head.classes)))
     rows = min(spec.max_det, spec.max_candidates)
-    _, boxes, scores, classes = builder.node(
+    _, boxes, scores, classes = outputs = builder.node(
         OPERATOR,
         [ranked.boxes_xyxy, ranked.scores.unsqueeze(2).where(own_class)],
         [np.int32, np.float32, np.float32, np.int32],
@@ -30,6 +30,9 @@ def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
         class_agnostic=int(spec.agnostic),  # if left out, the value of the last node that was parsed
         plugin_version="1",
     )
+    # No tool can infer these for a plugin, and ONNX Runtime's TensorRT provider needs them.
+    for output, shape in zip(outputs, [[1], [rows, 4], [rows], [rows]], strict=True):
+        output.tensor.dtype, output.tensor.shape = output.dtype, [None, *shape]
     # Under a threshold of 0.007 the plugin fills its list with rejected rows, scored -32768, and counts them.
     return finish_ranked(Candidates(boxes, scores.apply("Relu"), classes, rows), spec)
 

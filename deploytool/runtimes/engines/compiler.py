@@ -102,7 +102,8 @@ def _in_a_process(job: Job, folder: Path, label: str, progress: Callable[[int, i
     (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
     command = [sys.executable, "-m", "deploytool.runtimes.engines.worker"]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
+        "TRITON_INTERPRET": "0",
     }
     messages, log = TypeAdapter[Step | Outcome](Step | Outcome), folder / "log"
     with (

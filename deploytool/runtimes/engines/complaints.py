@@ -37,8 +37,8 @@ CAUSES = (
 
 
 def explain(outcome: Outcome, job: Job, label: str) -> DeploytoolError:
-    if outcome.cannot_run:
-        return CannotRunError(*outcome.errors, hint=outcome.cannot_run)
+    if outcome.hint:
+        return (InputError if outcome.bad_input else CannotRunError)(*outcome.errors, hint=outcome.hint)
     problem = f"{PRODUCTS[job.backend]} {outcome.version} cannot build '{label}'"
     lines = list(filter(None, dict.fromkeys(map(without_noise, outcome.errors))))
     for pattern, cause, hint in CAUSES:

@@ -26,4 +26,5 @@ class Outcome(Frozen):
     version: str = ""
     errors: tuple[str, ...] = ()  # empty if the engine was written
     warnings: tuple[str, ...] = ()
-    cannot_run: str | None = None  # a hint, if the fault is this machine's and not the model's
+    hint: str | None = None  # if the errors are ours, and need no explaining
+    bad_input: bool = False

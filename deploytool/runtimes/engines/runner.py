@@ -17,6 +17,7 @@ from deploytool.runtimes.packages import require
 from deploytool.spec.engine import Backend, Profile
 from deploytool.spec.tensors import TensorInfo
 
+BUILD_AGAIN = "build it again here: an engine is tied to a version, a kind of GPU and its plugins"
 _in_use: list[Backend] = []  # Polygraphy settles on one for the life of the process
 
 
@@ -57,7 +58,7 @@ class Runner:
             raise CannotRunError(
                 f"{library} cannot load '{label}'",
                 *(line[:400] for line in library.errors[:1]),
-                hint="build it again here: an engine is tied to a version, a kind of GPU and its plugins",
+                hint="a newer NVIDIA driver" if "driver version" in str(library.errors) else BUILD_AGAIN,
             )
         modes = library.trt.TensorIOMode
         self.inputs, self.outputs = self._tensors(modes.INPUT), self._tensors(modes.OUTPUT)
@@ -108,5 +109,5 @@ class Runner:
             raise CannotRunError(
                 f"{self._library} cannot run '{self._label}'",
                 *[*self._library.errors, gist(error)][:1],
-                hint="free GPU memory, and CUDA's runtime library (libcudart) on the library path",
+                hint="free GPU memory; if libcudart is missing, pip install nvidia-cuda-runtime",
             ) from error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from deploytool.errors import CannotRunError
+from deploytool.errors import CannotRunError, DeploytoolError, InputError
 from deploytool.runtimes.engines.backends import Library
 from deploytool.runtimes.engines.job import CACHE_FILE, ENGINE_FILE, JOB_FILE, MODEL_FILE, Job, Outcome, Step
 
@@ -97,7 +97,7 @@ def _choose_gpus(trt: Any, config: Any, capabilities: tuple[str, ...]) -> None:
     config.num_compute_capabilities = len(capabilities)
     for index, capability in enumerate(capabilities):
         if capability not in known:
-            raise CannotRunError(
+            raise InputError(
                 f"TensorRT-RTX does not build for compute capability {capability}",
                 hint=", ".join(sorted(known, key=float)),
             )
@@ -106,7 +106,10 @@ def _choose_gpus(trt: Any, config: Any, capabilities: tuple[str, ...]) -> None:
 
 def _timing_cache(library: Library, config: Any) -> Any:
     path = Path(CACHE_FILE)
-    cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    # TensorRT-RTX times nothing, and without a GPU complains about any cache that it is given.
+    cache = config.create_timing_cache(
+        path.read_bytes() if path.exists() and library.backend != "rtx" else b""
+    )
     if cache is None or not config.set_timing_cache(cache, False):
         library.warnings.append("the timing cache is from another GPU or version, and was not used")
         cache = config.create_timing_cache(b"")
@@ -184,8 +187,14 @@ def main() -> None:
 
         try:
             send(run(Job.model_validate_json(Path(JOB_FILE).read_bytes()), send))
-        except CannotRunError as error:
-            send(Outcome(errors=(error.problem, *error.details), cannot_run=error.hint))
+        except DeploytoolError as error:
+            send(
+                Outcome(
+                    errors=(error.problem, *error.details),
+                    hint=error.hint,
+                    bad_input=isinstance(error, InputError),
+                )
+            )
 
 
 if __name__ == "__main__":

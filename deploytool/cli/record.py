@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import deploytool
+from deploytool.cli.config import spare_config
+from deploytool.cli.options import (
+    PATH,
+    common_options,
+    emulation_option,
+    images_option,
+    model_options,
+    suppression_options,
+)
+from deploytool.cli.progress import progress_bar
+
+
+@click.command()
+@click.argument("model")
+@images_option
+@click.option(
+    "-o", "--output", type=PATH, callback=spare_config, required=True, help="The recording to write."
+)
+@emulation_option
+@suppression_options
+@model_options
+@common_options
+def record(model: str, images: Path, output: Path, as_json: bool, **options: Any) -> None:
+    """Save a run, for verify to use later or on another machine.
+
+    A raw head is kept well below --conf, so verify can apply other settings to it.
+    """
+    from deploytool.reports import documents, text, verdict
+
+    with progress_bar("recording") as progress:
+        done = deploytool.record(model, images, output, progress=progress, **options)
+    if as_json:
+        click.echo(documents.to_json(done))
+    else:
+        text.show(verdict.record_report(done))

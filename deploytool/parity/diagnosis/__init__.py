@@ -1,0 +1,1 @@
+"""Why a candidate failed. Theories are tried on a sample of images, to see which explain the differences."""

@@ -1,0 +1,89 @@
+"""What can be said of the differences that no theory explains."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deploytool.boxes.closeness import close_boxes, score_slack
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import area
+from deploytool.boxes.matching import match
+from deploytool.parity.diagnosis.sample import Case, differences
+from deploytool.parity.diagnosis.suppression import REPLACE
+from deploytool.parity.judging import Judge
+from deploytool.parity.results import Cause, Stage
+from deploytool.parity.tally import overlap_with_an_earlier_rival
+from deploytool.spec.tolerances import TOLERANCES
+
+HALF_AREA = 65504 / 2  # two areas above this cannot be added in fp16
+FEW = 0.1
+
+
+def describe(cases: Sequence[Case], judge: Judge, stages: Sequence[Stage]) -> Cause:
+    if not any(len(case.actual) for case in cases):
+        hint = "check its weights and input; in int8, boxes and scores under one scale round every score to 0"
+        return Cause("no-boxes", "it finds nothing where the reference does", hint)
+    if "network" in stages or (not stages and strangers(cases, judge) > 0.5):
+        return _drift(cases, judge, certain=bool(stages))
+    unmatched = [
+        match(case.expected, case.actual, judge.tolerances).leftovers(case.expected, case.actual)
+        for case in cases
+    ]
+    missing, extra = (Detections.joined(side) for side in zip(*unmatched, strict=True))
+    doubles = Detections.joined(
+        [
+            ranked[overlap_with_an_earlier_rival(ranked, judge.spec) > judge.spec.iou + judge.tolerances.iou]
+            for ranked in (case.actual.ranked() for case in cases)
+        ]
+    )
+    if judge.spec.nms == "hard" and len(doubles) > len(extra) / 2 and len(doubles) > len(missing) / 2:
+        return _duplicates(doubles, Detections.joined([case.expected for case in cases]))
+    if len(extra) < len(missing) / 2:
+        return Cause(
+            "boxes-lost",
+            "it drops boxes that nothing should suppress",
+            f"look for a filter, or for areas that overflow fp16; {REPLACE}",
+        )
+    if stages:
+        return Cause("post-processing", "its post-processing differs, in no way that is known", REPLACE)
+    return _drift(cases, judge, certain=False)
+
+
+def strangers(cases: Sequence[Case], judge: Judge) -> float:
+    """The share of the extra boxes that the reference's head does not hold. 0 if there is no head."""
+    found = []
+    for case in cases:
+        if case.anchors:
+            boxes, scores = case.anchors.boxes_xyxy, case.anchors.scores
+            extra = match(case.expected, case.actual, judge.tolerances).leftovers(case.expected, case.actual)[
+                1
+            ]
+            for box, score, kind in zip(extra.boxes_xyxy, extra.scores, extra.classes, strict=True):
+                own = scores[close_boxes(boxes, box, judge.tolerances), kind : kind + 1]
+                gap = score - own if judge.spec.nms.startswith("soft") else np.abs(score - own)
+                found.append(not (gap <= score_slack(own, judge.tolerances)).any())
+    return float(np.mean(found)) if found else 0
+
+
+def _drift(cases: Sequence[Case], judge: Judge, certain: bool) -> Cause:
+    message = (
+        "its network gives other values"
+        if certain
+        else "its boxes are not the reference's, so its network probably gives other values"
+    )
+    before = differences(cases, judge.tolerances)
+    for precision, looser in TOLERANCES.items():
+        if looser.score > judge.tolerances.score and differences(cases, looser) <= FEW * before:
+            hint = f"--precision {precision} if it runs in that; otherwise compare the weights"
+            return Cause("network-drift", f"{message}, by about as much as {precision} rounds", hint)
+    hint = "compare the weights, and any resizing or normalising in the graph; keep sensitive layers in fp32"
+    return Cause("network-drift", message, hint)
+
+
+def _duplicates(doubles: Detections, expected: Detections) -> Cause:
+    message, hint = "some duplicates survive its NMS", f"run NMS in fp32; {REPLACE}"
+    if (area(doubles.boxes_xyxy) > 0.8 * HALF_AREA).mean() > 1 - FEW:
+        message += ", nearly all of them large, as when areas overflow fp16"
+    elif (expected.classes < (first := doubles.classes.min())).mean() > FEW:
+        message += f", only from class {first} on, as when an offset by class is too large for fp16"
+    return Cause("duplicates-survive", message, hint)

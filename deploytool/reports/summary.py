@@ -1,0 +1,175 @@
+"""The words and tables that every report of `verify` shares, as plain text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from deploytool.boxes.reasons import Reason
+from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDifference, Run, Verdict
+from deploytool.reports.text import number
+from deploytool.runtimes.model import Runtime
+from deploytool.spec.frozen import as_flags, flag
+from deploytool.spec.tolerances import TOLERANCES
+
+IMAGES_LISTED = 5
+RUNTIME_NAMES: dict[Runtime, str] = {
+    "pytorch": "PyTorch",
+    "pytorch-cuda": "PyTorch (CUDA)",
+    "onnxruntime": "ONNX Runtime",
+    "onnxruntime-cuda": "ONNX Runtime (CUDA provider)",
+    "onnxruntime-tensorrt": "ONNX Runtime (TensorRT provider)",
+    "tensorrt": "TensorRT",
+    "tensorrt-rtx": "TensorRT-RTX",
+}
+REASONS: dict[Reason, str] = {
+    "score-threshold": "on the score threshold",
+    "iou-threshold": "on the IoU threshold",
+    "near-tie": "swapped with a near tie",
+    "cap": "cut by a cap",
+    "real": "real",
+}
+EMULATED = ", with EfficientNMS_TRT emulated"
+FINAL_BOXES = (
+    "the reference's final boxes alone, so excuses are only plausible; a raw reference can prove them"
+)
+OBSERVATIONS = {
+    "conf": ("lowest_score", "lowest"),
+    "iou": ("highest_iou", "highest"),
+    "max_det": ("most_boxes", "most"),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+def headline(verdict: Verdict) -> str:
+    ran = " and ".join(RUNTIME_NAMES[runtime] for runtime in verdict.runtimes)
+    if any(run.emulated for run in (verdict.reference, *(each.candidate for each in verdict.comparisons))):
+        ran += EMULATED
+    if verdict.passed:
+        return f"PASS: the boxes agree on {verdict.images} images. Ran on {ran}."
+    failed = sum(not comparison.passed for comparison in verdict.comparisons)
+    return f"FAIL: {failed} of {len(verdict.comparisons)} candidates failed. Ran on {ran}."
+
+
+def setup(verdict: Verdict) -> list[tuple[str, str]]:
+    height, width = verdict.input_size
+    return [
+        ("reference", describe_run(verdict.reference)),
+        ("images", f"{verdict.images}, at {height}x{width}"),
+    ]
+
+
+def describe_run(run: Run) -> str:
+    recorded = f", a recording of {run.recorded_from}" if run.recorded_from else ""
+    return (
+        f"{run.model}{recorded} on {RUNTIME_NAMES[run.runtime]} {run.runtime_version}"
+        + EMULATED * run.emulated
+    )
+
+
+def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    settings, drift, limits = comparison.settings, comparison.drift, comparison.tolerances
+    changed = "" if limits == TOLERANCES[comparison.precision] else ", overridden"
+    yield "expected", as_flags(settings.suppression.in_effect())
+    yield "preprocess", f"{settings.preprocess} ({settings.origins['preprocess']})"
+    yield (
+        "tolerances",
+        f"{comparison.precision}{changed}: score {limits.score:g}, "
+        f"box {limits.box_px:g} px + {100 * limits.box_share:g}%, "
+        f"IoU {limits.iou:g}, {100 * limits.excused_share:g}% excused",
+    )
+    yield (
+        "drift",
+        "score {}, box {} px, lowest IoU {}".format(
+            *map(number, (drift.score, drift.box_px, drift.lowest_iou))
+        ),
+    )
+    if comparison.reasons:
+        yield (
+            "unmatched",
+            ", ".join(f"{count} {REASONS[reason]}" for reason, count in comparison.reasons.items()),
+        )
+    if comparison.probes:
+        yield "probes", ", ".join(f"{probe.name} {probe.status}" for probe in comparison.probes)
+    if comparison.judged_by == "final boxes":
+        yield "judged by", FINAL_BOXES
+    yield "not verified", f"{' and '.join(comparison.not_verified)}, which both sides share"
+
+
+def tables(comparison: Comparison) -> Iterator[Table]:
+    counts = comparison.counts
+    boxes = [
+        "",
+        counts.reference,
+        counts.candidate,
+        counts.matched,
+        counts.missing,
+        counts.extra,
+        counts.excused,
+    ]
+    yield Table(["boxes", "reference", "candidate", "matched", "missing", "extra", "excused"], [boxes])
+    headers = ["threshold", "expected", "contract", "graph", "seen in reference", "seen in candidate"]
+    yield Table(headers, list(_thresholds(comparison)))
+    if accuracy := comparison.accuracy:
+        sides = {"reference": accuracy.reference, "candidate": accuracy.candidate}
+        rows = [
+            [name, *(f"{value:.4f}" for value in (each.ap, each.ap50, each.ap75))]
+            for name, each in sides.items()
+        ]
+        yield Table(["accuracy", "AP", "AP50", "AP75"], rows)
+
+
+def worst_images(comparison: Comparison) -> Iterator[Table]:
+    def row(image: ImageDifference) -> list[object]:
+        best = (describe_box(box, comparison) for box in (image.best_missing, image.best_extra))
+        return [image.image, image.reference_boxes, image.candidate_boxes, *best]
+
+    if images := comparison.worst_images[:IMAGES_LISTED]:
+        headers = ["worst images", "reference", "candidate", "best missing box", "best extra box"]
+        yield Table(headers, list(map(row, images)))
+
+
+def problems(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
+    """What failed, then why, each with what to try. A hint is given once."""
+    hints: set[str] = set()
+    notes: list[Finding | Cause] = [*comparison.findings, *comparison.diagnosis]
+    for note in notes:
+        if isinstance(note, Cause) and any(note.code == finding.code for finding in comparison.findings):
+            continue
+        superseded = note.hint.startswith("see ") and bool(comparison.diagnosis)
+        prefix = "likely cause, " if isinstance(note, Cause) else ""
+        yield f"{prefix}{note.code}: {note.message}", None if superseded or note.hint in hints else note.hint
+        hints.add(note.hint)
+    if comparison.fault_in:
+        yield f"the raw outputs put the fault in the {' and the '.join(comparison.fault_in)}", None
+
+
+def class_name(index: int, comparison: Comparison) -> str:
+    names = comparison.settings.names or ()
+    return names[index] if 0 <= index < len(names) else f"class {index}"
+
+
+def describe_box(box: Box | None, comparison: Comparison) -> str:
+    if box is None:
+        return "-"
+    corners = ",".join(f"{value:.0f}" for value in box.xyxy)
+    return f"{class_name(box.class_index, comparison)} {box.score:.3f} at {corners}"
+
+
+def _thresholds(comparison: Comparison) -> Iterator[list[str]]:
+    spec = comparison.settings.suppression
+    for name, (field, word) in OBSERVATIONS.items():
+        if name not in spec.idle_fields():
+            stated = (getattr(spec, name), comparison.declared.get(name), comparison.in_graph.get(name))
+            seen = (
+                getattr(side, field)
+                for side in (comparison.observed_in_reference, comparison.observed_in_candidate)
+            )
+            yield [
+                flag(name),
+                *map(number, stated),
+                *("-" if value is None else f"{word} {number(value)}" for value in seen),
+            ]

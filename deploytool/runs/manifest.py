@@ -1,0 +1,45 @@
+"""The format of a recording: a ZIP file of this manifest, and of a table of boxes for each output."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from deploytool.runs.subject import Facts
+from deploytool.spec.frozen import Frozen
+from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.suppression import Suppression
+
+MANIFEST = "recording.json"
+# A raw head has a row for each class of an anchor that scores above the floor.
+ROW = np.dtype([("anchor", "<i4"), ("class", "<i4"), ("score", "<f4"), ("xyxy", "<f4", 4)])
+
+
+class Stored(Frozen):
+    table: str | None = None  # the member that holds its rows; None after a crash
+    makers_table: str | None = None
+    capacity: int | None = None
+    defects: tuple[str, ...] = ()
+    crash: str | None = None
+
+
+class StoredImage(Frozen):
+    name: str
+    file_sha256: str
+    tensor_sha256: str  # of the resized and padded pixels, from which `preprocess` alone makes the tensor
+    picture: tuple[PositiveInt, PositiveInt]  # width, height
+    output: Stored
+
+
+class Manifest(Frozen):
+    format_version: Literal[1] = 1
+    model: Facts
+    model_files: dict[str, str]  # hashes, by path from the recording's folder
+    preprocess: Preprocess
+    score_floor: float
+    makers_suppression: Suppression | None
+    objections: tuple[str, ...]
+    images: tuple[StoredImage, ...]
+    blank: Stored
+    probed_tensor: str
+    positions: dict[str, Stored]

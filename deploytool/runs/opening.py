@@ -1,0 +1,158 @@
+"""Opening models and recordings together, at one input size, and feeding them the same images."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from deploytool.data.batches import Batch, Progress, stream
+from deploytool.data.images import ImageFile
+from deploytool.errors import InputError
+from deploytool.files import PathLike, sha256
+from deploytool.heads.detector import not_for_images
+from deploytool.heads.families import family_named
+from deploytool.heads.probe import InputShape, choose_shape, probe_tensor, stated_size
+from deploytool.heads.recognise import obey
+from deploytool.heads.settings import Described
+from deploytool.heads.survey import Survey, survey
+from deploytool.runs.live import Live
+from deploytool.runs.recording import RECORD_AGAIN, Recording, is_recording
+from deploytool.runs.subject import Subject
+from deploytool.runtimes.model import Model
+from deploytool.runtimes.sources import open_models
+from deploytool.spec.contract import read_contract
+from deploytool.spec.head import Family
+from deploytool.spec.options import Request
+from deploytool.spec.preprocess import PRESETS, Preprocess
+
+IMAGES_TRIED = 8
+
+
+def open_subjects(
+    sources: Sequence[PathLike], request: Request, files: Sequence[ImageFile] | None, allow_emulated: bool
+) -> list[Subject]:
+    """The first is the one that the others are compared with. `files` is None when none were given."""
+    recorded = {
+        place: Recording(Path(each)) for place, each in enumerate(sources) if is_recording(Path(each))
+    }
+    places = [place for place in range(len(sources)) if place not in recorded]
+    if places and files is None:
+        raise InputError(f"'{sources[places[0]]}' needs images to run on", hint="--images PATH")
+    _require_fresh(list(recorded.values()), files)
+    models = (
+        dict(
+            zip(
+                places,
+                open_models([sources[place] for place in places], request, allow_emulated),
+                strict=True,
+            )
+        )
+        if places
+        else {}
+    )
+
+    later_first = sorted(models, key=lambda place: place == 0)
+    wanted = request.input_shape or (
+        None,
+        None,
+        *_size([models[place] for place in later_first], list(recorded.values())),
+    )
+    for recording in recorded.values():
+        if recording.facts.input_size != wanted[2:]:
+            raise InputError(
+                "'{}' was recorded at {}x{}, not {}x{}".format(
+                    recording.label, *recording.facts.input_size, *wanted[2:]
+                ),
+                hint=f"{RECORD_AGAIN}, with --input-shape {wanted[2]},{wanted[3]}",
+            )
+    # A head that is not recognised may still be the one that another model was exported as.
+    others: list[Described] = [
+        *(each.facts for place, each in recorded.items() if place),
+        *(each for place, each in models.items() if place),
+    ]
+    declared = next(
+        (contract.head for each in others if (contract := read_contract(each.metadata, each.label))), None
+    )
+    subjects: dict[int, Subject] = {**recorded}
+    for place, model in models.items():
+        found = _survey(model, choose_shape(model, wanted), family_named(request.head), files or ())
+        if declared and found.refusal and found.nms.status == "missing":
+            found = replace(
+                found, reading=obey(declared, found.probed, found.shape.size, model.label), refusal=None
+            )
+        subjects[place] = Live(found)
+    return [subjects[place] for place in range(len(sources))]
+
+
+def batches_for(
+    subjects: Sequence[Subject],
+    files: Sequence[ImageFile] | None,
+    preprocess: Preprocess,
+    progress: Progress | None,
+) -> Iterator[Batch]:
+    recordings = [each for each in subjects if isinstance(each, Recording)]
+    for recording in recordings:
+        if recording.preprocess != preprocess:
+            raise InputError(
+                f"'{recording.label}' was recorded with {recording.preprocess}, not {preprocess}",
+                hint=f"{RECORD_AGAIN}, with --preprocess {preprocess.preset}",
+            )
+    if files is None:
+        return recordings[0].batches()
+    batch_size = max((each.facts.batch_size for each in subjects if each not in recordings), default=1)
+    return stream(
+        files, subjects[0].facts.input_size, preprocess, batch_size, progress, hashed=bool(recordings)
+    )
+
+
+def images_of(subject: Subject) -> list[ImageFile]:
+    """Those of a recording, by name alone."""
+    assert isinstance(subject, Recording)
+    return [batch.files[0] for batch in subject.batches()]
+
+
+def _require_fresh(recordings: Sequence[Recording], files: Sequence[ImageFile] | None) -> None:
+    if not recordings:
+        return
+    images = [(each.name, each.file_sha256) for each in recordings[0].manifest.images]
+    if files is not None:
+        images = [(file.name, sha256([file.path])) for file in files]
+    for recording in recordings:
+        recording.require_current_model()
+        recording.require_images(images)
+
+
+def _size(models: Sequence[Model], recordings: Sequence[Recording]) -> Sequence[int]:
+    """One that is fixed, or else the first that a model remembers."""
+    stated = [
+        *filter(None, map(stated_size, models)),
+        *((each.facts.input_size, "recording") for each in recordings),
+    ]
+    firmest = sorted(
+        stated, key=lambda each: [each[1] != origin for origin in ("model", "recording", "engine")]
+    )
+    return firmest[0][0] if firmest else _image_size(choose_shape(models[0], None), models[0])
+
+
+def _image_size(shape: InputShape, model: Model) -> Sequence[int]:
+    if shape.size is None:
+        raise not_for_images(model)
+    return shape.size
+
+
+def _survey(model: Model, shape: InputShape, family: Family | None, files: Sequence[ImageFile]) -> Survey:
+    """Some models crash when they find nothing, as on the probe. That is for the gate to report."""
+    try:
+        outputs = model.run(probe_tensor(shape.dims))
+    except InputError:
+        contract = read_contract(model.metadata, model.label)
+        preprocess = contract.preprocess if contract else PRESETS["yolo"]
+        for image in stream(files[:IMAGES_TRIED], shape.size, preprocess, 1, None) if shape.size else ():
+            with suppress(InputError):
+                outputs = model.run(np.repeat(image.tensor, shape.dims[0], axis=0))
+                break
+        else:
+            raise
+    return survey(model, shape, family, outputs)

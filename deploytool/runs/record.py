@@ -1,0 +1,160 @@
+"""`record`: a run, saved so that `verify` can use it later or on another machine."""
+
+import os
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from typing_extensions import Unpack
+
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import Indices
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.data.batches import Batch, Progress, stream
+from deploytool.data.images import find_images
+from deploytool.data.names import names_files
+from deploytool.errors import InputError
+from deploytool.files import PathLike, refuse_to_overwrite, sha256, staged
+from deploytool.heads.settings import settle
+from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
+from deploytool.runs.opening import open_subjects
+from deploytool.runs.recording import is_recording
+from deploytool.runs.subject import Crash, Facts, Output, Subject
+from deploytool.spec.contract import read_contract
+from deploytool.spec.options import Options, parse_options
+from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.suppression import Suppression
+
+FLOOR_SHARE = 0.2  # of --conf: room for rounding, and for telling that a candidate's threshold is lower
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: Path
+    file_bytes: int
+    model: Facts
+    images: int
+    crashes: int
+    preprocess: Preprocess
+    preprocess_origin: str
+    lowest_conf: float | None  # that a raw head can be judged at
+
+
+def record(
+    model: PathLike,
+    images: PathLike,
+    output: PathLike,
+    *,
+    allow_emulated: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[Options],
+) -> Recorded:
+    """Runs the model on the images and on the probes of `verify`, and saves what it gave."""
+    request, path, files = parse_options(options), Path(output), find_images(images)
+    if is_recording(Path(model)):
+        raise InputError(f"'{model}' is a recording already", hint="the model itself")
+    (subject,) = open_subjects([model], request, files, allow_emulated)
+    refuse_to_overwrite([path], [*subject.files, *(file.path for file in files), *names_files(request.names)])
+    facts = subject.facts
+    contract = read_contract(facts.metadata, facts.label)
+    settings = settle(
+        request,
+        facts,
+        facts.head or (contract.head if contract else None),
+        contract,
+        [("graph", facts.in_graph)],
+    )
+    preprocess = settings.preprocess
+
+    with staged(path) as file, zipfile.ZipFile(file, "w") as archive:
+        writer = _Writer(archive, subject, settings.suppression)
+        for batch in stream(files, facts.input_size, preprocess, facts.batch_size, progress, hashed=True):
+            writer.add(batch)
+        manifest = writer.manifest(preprocess, path)
+        writer.write(MANIFEST, manifest.model_dump_json().encode())
+    return Recorded(
+        path=path,
+        file_bytes=path.stat().st_size,
+        model=facts,
+        images=len(files),
+        crashes=sum(image.output.table is None for image in manifest.images),
+        preprocess=preprocess,
+        preprocess_origin=settings.origins["preprocess"],
+        lowest_conf=2 * manifest.score_floor if facts.head else None,
+    )
+
+
+class _Writer:
+    def __init__(self, archive: zipfile.ZipFile, subject: Subject, spec: Suppression) -> None:
+        self._archive, self._subject, self._spec = archive, subject, spec
+        self._floor = float(f"{spec.conf * FLOOR_SHARE:.6g}")
+        self._images: list[StoredImage] = []
+        self._busiest: tuple[int, Batch, Output] | None = None
+
+    def add(self, batch: Batch) -> None:
+        for index, output in enumerate(self._subject.run(batch)):
+            stored, rows = self._store(output)
+            file, picture = batch.files[index], batch.placements[index].picture
+            self._images.append(
+                StoredImage(
+                    name=file.name,
+                    file_sha256=sha256([file.path]),
+                    tensor_sha256=batch.digests[index],
+                    picture=picture,
+                    output=stored,
+                )
+            )
+            if self._busiest is None or rows > self._busiest[0]:
+                self._busiest = rows, batch.only(index), output
+
+    def manifest(self, preprocess: Preprocess, path: Path) -> Manifest:
+        assert self._busiest
+        subject, (_, image, output) = self._subject, self._busiest
+        positions = subject.at_each_position(image, preprocess)
+        folder = path.resolve().parent
+        return Manifest(
+            model=subject.facts,
+            model_files={
+                Path(os.path.relpath(file.absolute(), folder)).as_posix(): sha256([file])
+                for file in subject.files
+                if file.absolute().drive == folder.drive
+            },
+            preprocess=preprocess,
+            score_floor=self._floor,
+            makers_suppression=self._spec if any(each.output.makers_table for each in self._images) else None,
+            objections=() if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output)),
+            images=tuple(self._images),
+            blank=self._store(subject.on_blank(preprocess))[0],
+            probed_tensor=image.digests[0],
+            positions={position: self._store(each)[0] for position, each in positions.items()},
+        )
+
+    def write(self, name: str, content: bytes) -> str:
+        # With no date, so that the same run gives the same bytes.
+        self._archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+        return name
+
+    def _store(self, output: Output) -> tuple[Stored, int]:
+        if isinstance(output, Crash):
+            return Stored(crash=output.message), 0
+        if isinstance(output, FinalBoxes):
+            table = self._table(output.detections)
+            return Stored(table=table, capacity=output.capacity, defects=output.layout_defects), len(
+                output.detections
+            )
+        anchors = output.above(self._floor)
+        above = anchors.scores > self._floor
+        # One score that is not finite keeps its anchor from having a best class.
+        anchor, kind = np.nonzero((above | ~np.isfinite(anchors.scores)) & above.any(1, keepdims=True))
+        table = self._table(
+            Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind), anchor
+        )
+        makers = self._subject.makers_boxes(output, self._spec)
+        return Stored(table=table, makers_table=None if makers is None else self._table(makers)), len(anchor)
+
+    def _table(self, detections: Detections, anchor: Indices | int = 0) -> str:
+        rows = np.zeros(len(detections), ROW)
+        rows["anchor"], rows["class"] = anchor, np.clip(detections.classes, -1, 2**31 - 1)
+        rows["score"], rows["xyxy"] = detections.scores, detections.boxes_xyxy
+        return self.write(f"{len(self._archive.filelist)}.bin", rows.tobytes())

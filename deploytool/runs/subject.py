@@ -1,0 +1,93 @@
+"""What the commands that read images need of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.data.batches import Batch
+from deploytool.errors import InputError
+from deploytool.runtimes.model import Runtime
+from deploytool.spec.contract import Side
+from deploytool.spec.frozen import Frozen
+from deploytool.spec.head import Head
+from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import Precision
+
+
+class Facts(Frozen):
+    """What is known of a model before it sees an image. A recording stores these."""
+
+    label: str
+    runtime: Runtime
+    runtime_version: str
+    emulated: bool
+    precision: Precision | None
+    identity: str  # the hash of its files, and a factory's name
+    metadata: dict[str, str]
+    head: Head | None  # of a raw output; None if it returns final boxes
+    objections: tuple[str, ...]  # why that reading of it may be wrong
+    has_nms: bool
+    in_graph: dict[str, bool | int | float | str]
+    input_size: tuple[Side, Side]
+    batch_size: int
+
+
+class HeadOutput(Protocol):
+    def above(self, floor: float) -> Anchors:
+        """At least the anchors that have a score above `floor`, in their order."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    message: str
+
+
+Output = HeadOutput | FinalBoxes | Crash
+Placed = Mapping[str, Output]  # one image's output, by where it stood in a batch
+ALONE = "alone"
+
+
+def sound(output: Output) -> HeadOutput | FinalBoxes:
+    """Where a crash is no finding, but the end."""
+    if isinstance(output, Crash):
+        raise InputError(output.message, hint="--input-shape with a batch and a size that the model takes")
+    return output
+
+
+class Subject(ABC):
+    facts: Facts
+    label: str  # as the user wrote it
+    files: tuple[Path, ...]
+    # Only a recording has settled these.
+    preprocess: Preprocess | None = None
+    probed_tensor: str | None = None
+
+    @abstractmethod
+    def run(self, batch: Batch) -> Sequence[Output]: ...
+
+    @abstractmethod
+    def on_blank(self, preprocess: Preprocess) -> Output: ...
+
+    @abstractmethod
+    def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
+        """Empty if the model takes one image at a time."""
+
+    @abstractmethod
+    def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
+        """By the post-processing that came with the model, if any did."""
+
+    @abstractmethod
+    def objections(self, output: HeadOutput) -> Sequence[str]:
+        """Why the head cannot be what it is read as, going by its output for a busy image."""
+
+    def require_threshold(self, conf: float) -> None:  # noqa: B027
+        """Refuses one that its outputs cannot serve."""
+
+    def network(self) -> "Subject | None":
+        """The same model without its post-processing, if that can be had."""
+        return None
