@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 import onnx
 
+from deploytool.graph.builder import DOMAIN
 from deploytool.graph.flow import QUANTISED, Flow, Step, as_written
 from deploytool.graph.methods import ATTRIBUTES, FUNCTION_NAMES
 from deploytool.spec.fused import FUSED_NAMES
@@ -36,17 +37,22 @@ class NmsNode:
 
 def find_nms(flow: Flow, outputs: Sequence[TensorInfo]) -> list[NmsNode]:
     """Every NMS whose result reaches an output."""
+    return list(nms_steps(flow, outputs).values())
+
+
+def nms_steps(flow: Flow, outputs: Sequence[TensorInfo]) -> dict[Step, NmsNode]:
+    """The same, each under its step."""
     behind = {output: set(flow.upstream([flow.outputs[output.name]])) for output in outputs}
     behind_a_layer = {
         output: set(flow.upstream(name for step in steps if flow.is_learned(step) for name in step.inputs))
         for output, steps in behind.items()
     }
-    found = []
-    for step in filter(_is_nms, flow.steps):
+    found = {}
+    for step in filter(is_nms, flow.steps):
         refined = [output for output in outputs if step in behind_a_layer[output]]
         direct = [output for output in outputs if step in behind[output] and output not in refined]
         if direct or refined:
-            found.append(NmsNode(step.op, step.inside, _is_final(direct, refined), _settings(flow, step)))
+            found[step] = NmsNode(step.op, step.inside, _is_final(direct, refined), _settings(flow, step))
     return found
 
 
@@ -83,7 +89,7 @@ def _is_quantised(flow: Flow, layer: Step) -> bool:
     return any(step.op in QUANTISED for step in (layer, *flow.upstream(layer.inputs, stop=lambda _: True)))
 
 
-def _is_nms(step: Step) -> bool:
+def is_nms(step: Step) -> bool:
     # Vendors' operators are many, and all say it in their names.
     name = step.op.lower().replace("_", "")
     return (
@@ -91,6 +97,12 @@ def _is_nms(step: Step) -> bool:
         or "nonmaxsuppression" in name
         or name in ("detectionoutput", "tflitedetectionpostprocess")
     )
+
+
+def is_plugin(step: Step) -> bool:
+    """Whether it takes one vendor's runtime. Our own operators bring their definitions with them."""
+    vendors = is_nms(step) or step.op.endswith("_TRT") or step.op.startswith("TRT")
+    return vendors and step.op != "NonMaxSuppression" and step.domain != DOMAIN
 
 
 def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bool:

@@ -1,8 +1,9 @@
 """A model's data flow as one flat list, with the bodies of `If`, `Loop` and functions laid out in place."""
 
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,16 @@ import onnx
 
 from deploytool.errors import InputError
 from deploytool.graph.builder import DOMAIN
+from deploytool.graph.load import describe
+from deploytool.graph.order import node_order
+from deploytool.spec.tensors import Shape
 
 MOST_STEPS = 1_000_000
 DEEPEST_NESTING = 64
 KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "DequantizeLinear", "QuantizeLinear"}
+PICKS_VALUES = {"Slice", "Split", "Gather", "GatherND", "GatherElements", "Compress"}
+JOINS_VALUES = {"Concat", "QLinearConcat", "If"}
+MOVES_VALUES = {*KEEPS_VALUES, *PICKS_VALUES, *JOINS_VALUES, "Transpose", "Flatten", "Expand", "Tile"}
 QUANTISED = {"DequantizeLinear", "QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"}
 HAS_WEIGHTS = {
     "Conv",
@@ -36,9 +43,32 @@ class Step:
     outputs: tuple[str, ...]
     inside: tuple[str, ...] = ()  # the enclosing operators and functions, outermost first
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    name: str = ""
+    domain: str = ""
+
+    @property
+    def location(self) -> str:
+        """What to search for in a graph viewer. A node need not have a name, but its outputs do."""
+        return self.name or next(map(own_name, self.outputs), self.op)
+
+    @property
+    def moved(self) -> tuple[str, ...]:
+        """The inputs whose values come out again as they are."""
+        if self.op not in MOVES_VALUES:
+            return ()
+        return self.inputs if self.op in JOINS_VALUES else self.inputs[:1]
+
+    def input(self, index: int) -> str:
+        """Empty for an optional input that is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
 
     def attribute(self, name: str) -> Any:
         return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else None
+
+
+def own_name(name: str) -> str:
+    """A flow's tensor as the model names it."""
+    return name.rpartition("#")[0] or name
 
 
 def as_written(number: np.number[Any]) -> float:
@@ -50,23 +80,36 @@ class Flow:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.steps: list[Step] = []
         self.constants: dict[str, onnx.TensorProto] = {}
+        self._declared: dict[str, onnx.ValueInfoProto] = {}
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         names = {value.name: value.name for value in model.graph.input}
         self._add_graph(model.graph, names, (), {})
+        self.inputs = {value.name for value in model.graph.input if names[value.name] == value.name}
         self.outputs = {value.name: names.get(value.name, value.name) for value in model.graph.output}
         self._producers = {name: step for step in self.steps for name in step.outputs}
 
     def upstream(self, tensors: Iterable[str], stop: Callable[[Step], bool] = lambda _: False) -> list[Step]:
         """The steps whose values reach the tensors, back to and including those where `stop` holds."""
-        found: dict[Step, None] = {}
-        pending = list(tensors)
-        while pending:
-            step = self._producers.get(pending.pop())
-            if step is not None and step not in found and step.op != "Shape":
-                found[step] = None
-                if not stop(step):
-                    pending.extend(step.inputs)
-        return list(found)
+        return self._back(tensors, lambda step: () if stop(step) else step.inputs)
+
+    def downstream(
+        self, tensors: Iterable[str], stop: Callable[[Step], bool] = lambda _: False
+    ) -> list[Step]:
+        """The steps that the tensors' values reach, up to and including those where `stop` holds."""
+        return _walk(
+            tensors, lambda name: self._users.get(name, ()), lambda step: () if stop(step) else step.outputs
+        )
+
+    def origins(self, tensor: str, stop: Callable[[Step], bool] = lambda _: False) -> list[Step]:
+        """The steps that computed the tensor's values, or moved them and are ones where `stop` holds."""
+        steps = self._back([tensor], lambda step: () if stop(step) else step.moved)
+        return [step for step in steps if not step.moved or stop(step)]
+
+    def depends_on_input(self, tensors: Iterable[str], apart_from: Container[str] = ()) -> bool:
+        """Whether an input's values reach the tensors by a way that avoids those in `apart_from`."""
+        ends = [name for name in tensors if name not in apart_from]
+        steps = self._back(ends, lambda step: (name for name in step.inputs if name not in apart_from))
+        return not self.inputs.isdisjoint([*ends, *(name for step in steps for name in step.inputs)])
 
     def after_the_network(self, tensors: Iterable[str]) -> list[Step]:
         """The steps from the last learned layers, which are included, to the tensors."""
@@ -82,7 +125,7 @@ class Flow:
     def learned_outputs(self) -> set[str]:
         """As the model names them, for the layers that are in no function or other body."""
         layers = (step for step in self.steps if not step.inside and self.is_learned(step))
-        return {name.rpartition("#")[0] for step in layers for name in step.outputs}
+        return {own_name(name) for step in layers for name in step.outputs}
 
     def is_quantised(self) -> bool:
         return any(step.op in QUANTISED for step in self.steps)
@@ -92,6 +135,26 @@ class Flow:
         if tensor is None or np.prod(tensor.dims) != 1 or tensor.data_type == onnx.TensorProto.STRING:
             return None
         return as_written(onnx.numpy_helper.to_array(tensor).ravel()[0])
+
+    def shape(self, name: str) -> Shape:
+        """Empty unless the model declares it."""
+        return describe([self._declared[name]])[0].shape if name in self._declared else ()
+
+    def dtype(self, name: str) -> str:
+        return describe([self._declared[name]])[0].dtype if name in self._declared else "unknown"
+
+    @cached_property
+    def _users(self) -> Mapping[str, Sequence[Step]]:
+        users = defaultdict(list)
+        for step in self.steps:
+            for name in filter(None, step.inputs):
+                users[name].append(step)
+        return users
+
+    def _back(self, tensors: Iterable[str], onward: Callable[[Step], Iterable[str]]) -> list[Step]:
+        return _walk(
+            tensors, lambda name: [self._producers[name]] if name and name in self._producers else [], onward
+        )
 
     def _constant(self, name: str) -> onnx.TensorProto | None:
         for _ in range(DEEPEST_NESTING):
@@ -115,8 +178,10 @@ class Flow:
     ) -> None:
         for tensor in graph.initializer:
             self.constants[self._define(tensor.name, names)] = tensor
-        for node in graph.node:
-            self._add_node(node, names, inside, bound)
+        for index in node_order(graph):
+            self._add_node(graph.node[index], names, inside, bound)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            self._declared[names.get(value.name, value.name)] = value
 
     def _add_node(
         self,
@@ -152,7 +217,7 @@ class Flow:
             self._link(node.op_type, [each[-len(node.output) :] for each in results], node.output, names)
         else:
             outputs = tuple(self._define(name, names) for name in node.output)
-            self.steps.append(Step(node.op_type, inputs, outputs, inside, attributes))
+            self.steps.append(Step(node.op_type, inputs, outputs, inside, attributes, node.name, node.domain))
             if node.op_type == "Constant":
                 self._add_constant(self.steps[-1])
 
@@ -189,3 +254,17 @@ class Flow:
                     np.array(value, np.float32 if "float" in name else np.int64)
                 )
             self.constants[step.outputs[0]] = value
+
+
+def _walk(
+    tensors: Iterable[str], steps_at: Callable[[str], Iterable[Step]], onward: Callable[[Step], Iterable[str]]
+) -> list[Step]:
+    """Values do not pass through a `Shape`."""
+    found: dict[Step, None] = {}
+    pending = list(tensors)
+    while pending:
+        for step in steps_at(pending.pop()):
+            if step not in found and step.op != "Shape":
+                found[step] = None
+                pending.extend(onward(step))
+    return list(found)
