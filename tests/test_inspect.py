@@ -16,6 +16,7 @@ from tests.builders import (
     with_contract,
     with_metadata,
 )
+from tests.tails import corners
 
 NMS = """most = Constant <value = int64[1] {9}> ()
 iou = Constant <value = float[1] {0.6}> ()
@@ -46,10 +47,6 @@ PLACES = {
         "inside function Finish",
     ),
 }
-
-
-def corners(head):
-    return torch.cat([head[:, :2] - head[:, 2:4] / 2, head[:, :2] + head[:, 2:4] / 2, head[:, 4:]], 1)
 
 
 def with_background(head):

@@ -30,10 +30,12 @@ class ExportCommand(click.Command):
 @click.option(
     "--target",
     metavar="NAME",
-    default="onnxruntime",
-    show_default=True,
-    help="onnxruntime, tensorrt, efficientnms, portable or plugin.",
+    help="onnxruntime, tensorrt, efficientnms, portable or plugin.  [default: onnxruntime]",
 )
+@click.option(
+    "--replace", is_flag=True, help="Swap the model's NMS for a new one, by default with its settings."
+)
+@click.option("--strip", is_flag=True, help="Take the model's NMS off, and write its raw head.")
 @click.option(
     "--precision", metavar="fp16", help="Put the network in half precision. Decoding and NMS stay fp32."
 )
@@ -54,4 +56,4 @@ def export(model: str, output: Path, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(documents.to_json(done))
     else:
-        text.show(terminal.export_report(done))
+        text.show(terminal.strip_report(done) if options["strip"] else terminal.export_report(done))

@@ -15,13 +15,20 @@ FREE_AXES = {"batch": (0,), "size": (2, 3), "all": (0, 2, 3)}
 def as_onnx(
     source: Model, dims: tuple[int, ...], dynamic: Dynamic | None = None, opset: int | None = None
 ) -> OnnxModel:
+    return unloaded_onnx(source, dims, dynamic, opset).within_supported_opset()
+
+
+def unloaded_onnx(
+    source: Model, dims: tuple[int, ...], dynamic: Dynamic | None, opset: int | None
+) -> OnnxModel:
+    """ONNX Runtime has not seen the result yet, and may not take it."""
     if isinstance(source, OnnxModel):
         _refuse_to_free_axes(source, dynamic)
         if opset:
             raise InputError(
                 "--opset is for PyTorch sources; an ONNX file keeps its own", hint="leave it out"
             )
-        return source.within_supported_opset()
+        return source
 
     from deploytool.runtimes.convert import to_onnx
     from deploytool.runtimes.pytorch import TorchModel

@@ -1,9 +1,10 @@
 """`export`: convert, splice, check, write."""
 
-from dataclasses import dataclass, replace
+import dataclasses
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
@@ -16,6 +17,7 @@ from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of
+from deploytool.graph.order import in_order
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import embed_contract, postprocessing_alone, splice
 from deploytool.heads.evidence import are_probabilities
@@ -25,28 +27,27 @@ from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
 from deploytool.release.check import CROWD, check_postprocessing, check_whole_model
-from deploytool.release.conversion import Dynamic, as_onnx, other_shapes, runs_on
+from deploytool.release.conversion import Dynamic, other_shapes, runs_on, unloaded_onnx
+from deploytool.release.recovery import Recovered, Removal, recover_head
+from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
+from deploytool.release.written import Written
 from deploytool.runtimes.engines.plan import is_engine
 from deploytool.runtimes.model import Model
+from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in, open_models, refuse_prefix
 from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import BOX_CHANNELS
-from deploytool.spec.options import Options, parse_options, require_choice
+from deploytool.spec.options import Options, Request, parse_options, require_choice
 from deploytool.spec.targets import Target, require_expressible
-from deploytool.spec.tensors import Precision, TensorInfo
+from deploytool.spec.tensors import Precision
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
+NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
 
 @dataclass(frozen=True)
-class Export:
-    source: str
-    path: Path
-    opset: int
-    precision: Precision
-    input: TensorInfo
-    outputs: tuple[TensorInfo, ...]
+class Export(Written):
     dropped_outputs: tuple[str, ...]
     reading: Reading
     settings: Settings
@@ -55,23 +56,92 @@ class Export:
     checked_shapes: tuple[tuple[int, ...], ...]
     checked_boxes: int
     warnings: tuple[str, ...]
+    replaced: Removal | None = None
+
+
+@dataclass(frozen=True)
+class _Network:
+    """A source as ONNX, with a raw head."""
+
+    source: Model
+    converted: OnnxModel
+    shape: InputShape
+    dynamic: Dynamic | None
+    recovered: Recovered | None  # if the source had an NMS
+    warnings: tuple[str, ...]
+
+
+@overload
+def export(
+    model: PathLike,
+    output: PathLike,
+    *,
+    target: Target | None = None,
+    precision: Precision | None = None,
+    dynamic: Dynamic | None = None,
+    opset: int | None = None,
+    replace: bool = False,
+    strip: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Export: ...
+
+
+@overload
+def export(
+    model: PathLike,
+    output: PathLike,
+    *,
+    dynamic: Dynamic | None = None,
+    opset: int | None = None,
+    strip: Literal[True],
+    **options: Unpack[Options],
+) -> Stripped: ...
 
 
 def export(
     model: PathLike,
     output: PathLike,
     *,
-    target: Target = "onnxruntime",
+    target: Target | None = None,
     precision: Precision | None = None,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
+    replace: bool = False,
+    strip: bool = False,
     **options: Unpack[Options],
-) -> Export:
-    """Writes `model` with post-processing spliced in, after running the result against the reference."""
+) -> Export | Stripped:
+    """Writes `model` with post-processing spliced in, after running the result against the reference.
+
+    `replace` first takes off the NMS that is there. `strip` does only that, and writes the raw head.
+    """
     request, path = parse_options(options), Path(output)
     require_choice("target", target, get_args(Target))
     require_choice("precision", precision, get_args(Precision))
     require_choice("dynamic", dynamic, get_args(Dynamic))
+    if strip:
+        refuse_idle_options(request, target=target, precision=precision, replace=replace)
+    source = _open(model, path, request)
+    if not (replace or strip):
+        _refuse_second_nms(source, nms_in_graph(source))
+    shape = choose_shape(source, request.input_shape)
+    _refuse_other_batch(source, shape)
+
+    # An ONNX file's old NMS may be one that ONNX Runtime cannot load, so it comes off before anything runs.
+    graph = unloaded_onnx(source, shape.dims, dynamic, opset)
+    recovered = recover_head(graph, shape, request.head) if replace or strip else None
+    if strip:
+        return write_raw_head(source.label, recovered, shape, request, path)
+    converted = recovered.model if recovered else graph.within_supported_opset()
+    warnings = (
+        *([NO_WEIGHTS] if factory_in(source.label) and not request.weights else []),
+        *([NOTHING_TO_REPLACE] if replace and not recovered else []),
+    )
+    return _write(
+        _Network(source, converted, shape, dynamic, recovered, warnings), request, target, precision, path
+    )
+
+
+def _open(model: PathLike, path: Path, request: Request) -> Model:
     refuse_prefix(model, "export")
     if is_engine(Path(model)):
         raise InputError(
@@ -80,14 +150,18 @@ def export(
     (source,) = open_models([model], request)
     refuse_to_overwrite([path], [*source.files, *names_files(request.names)])
     _refuse_large(source)
-    _refuse_second_nms(source, nms_in_graph(source))
+    return source
 
-    shape = choose_shape(source, request.input_shape)
-    _refuse_other_batch(source, shape)
-    converted = as_onnx(source, shape.dims, dynamic, opset)
-    surveyed = survey(converted, shape, family_named(request.head))
-    reading = _reading(surveyed)
-    settings = settle(request, converted, reading.head)
+
+def _write(
+    raw: _Network, request: Request, target: Target | None, precision: Precision | None, path: Path
+) -> Export:
+    source, converted, shape, recovered = raw.source, raw.converted, raw.shape, raw.recovered
+    surveyed = survey(converted, shape, recovered.reading.head if recovered else family_named(request.head))
+    reading = recovered.reading if recovered else _reading(surveyed)
+    settings = recovered.settle(request) if recovered else settle(request, converted, reading.head)
+    earlier = recovered.contract if recovered else None
+    target = target or (earlier.target if earlier else "onnxruntime")
     settings.suppression.require_sense()
     require_expressible(target, settings.suppression)
     contract = Contract(
@@ -100,18 +174,20 @@ def export(
         source_sha256=sha256(source.files),
     )
     facts = _facts(surveyed, reading)
-    network = in_precision(converted.proto, precision, source.label)
+    network = in_precision(in_order(converted.proto), precision, source.label)
     splice_with = partial(splice, network, reading.output, facts, target)
     spliced = splice_with(settings.suppression)
     embed_contract(spliced.model, contract)
 
-    original = converted if source.flow else source
+    original = converted if source.flow or recovered else source
     # A source that declares a free size and then fails on it is not ours to refuse.
     shapes = [
         shape.dims,
-        *(dims for dims in other_shapes(converted, shape) if dynamic or runs_on(original, dims)),
+        *(dims for dims in other_shapes(converted, shape) if raw.dynamic or runs_on(original, dims)),
     ]
-    alone = postprocessing_alone(replace(facts, anchors=CROWD), target, spliced.spec, opset_of(spliced.model))
+    alone = postprocessing_alone(
+        dataclasses.replace(facts, anchors=CROWD), target, spliced.spec, opset_of(spliced.model)
+    )
     boxes = check_whole_model(original, spliced, splice_with, shapes) + check_postprocessing(alone)
     write_atomically(path, spliced.model.SerializeToString(deterministic=True))
     return Export(
@@ -128,7 +204,8 @@ def export(
         contract=contract,
         checked_shapes=tuple(shapes),
         checked_boxes=boxes,
-        warnings=(NO_WEIGHTS,) if factory_in(source.label) and not request.weights else (),
+        warnings=(*raw.warnings, *(recovered.doubts(settings) if recovered else ())),
+        replaced=recovered.removal if recovered else None,
     )
 
 
@@ -139,7 +216,7 @@ def _reading(surveyed: Survey) -> Reading:
         made_by = "deploytool" if METADATA_KEY in model.metadata else "its exporter"
         raise surveyed.refusal or InputError(
             f"'{model.label}' has no raw head left: {made_by} has already turned it into ranked boxes",
-            hint="export from the model that it was made from",
+            hint="export from the model that it was made from, or --replace if deploytool made it",
         )
     return surveyed.reading
 
@@ -157,7 +234,7 @@ def _refuse_second_nms(model: Model, nms: NmsState) -> None:
         raise InputError(
             f"'{model.label}' already has NMS, and a second one would drop real boxes",
             *nms.evidence,
-            hint="verify it as it is, or export from the model without NMS",
+            hint="--replace to swap it for a new one, or verify the model as it is",
         )
 
 

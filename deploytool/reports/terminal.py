@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from deploytool.analysis.inspection import Inspection
     from deploytool.analysis.prediction import Predictions
     from deploytool.release.export import Export
+    from deploytool.release.recovery import Removal
+    from deploytool.release.strip import Stripped
+    from deploytool.release.written import Written
 
 Row = tuple[str, object]
 STAND_INS = {
@@ -54,17 +57,21 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         rows.append(("contract", _contract(found.contract)))
     if found.reading:
         rows.append(("next", "deploytool export MODEL -o OUT.onnx"))
-    yield facts(rows)
+    yield facts([*rows, ("findings", len(found.findings) or "none")])
+    for finding in found.findings:
+        yield ""
+        place = f" at {finding.location}" if finding.location else ""
+        yield plain(f"{finding.code}{place}: {finding.message}", "red")
+        yield plain(f"  try: {finding.fix}")
 
 
 def export_report(done: "Export") -> Iterator[RenderableType]:
     shapes = ", ".join(map(bracketed, done.checked_shapes))
     rows: list[Row] = [
-        ("wrote", f"{done.path} (target {done.contract.target}, opset {done.opset}, {done.precision})"),
-        ("input", done.input),
-        ("outputs", "\n".join(map(str, done.outputs))),
+        *_written_rows(done, f"target {done.contract.target}"),
         *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
         *_head_rows(done.reading),
+        *_removal_rows("replaced", done.replaced),
         *(("warning", plain(line, "yellow")) for line in done.warnings),
         (
             "checked",
@@ -79,6 +86,16 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
     yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *sized])
 
 
+def strip_report(done: "Stripped") -> Iterator[RenderableType]:
+    yield facts(
+        [
+            *_written_rows(done, "raw head"),
+            *_head_rows(done.reading),
+            *_removal_rows("removed", done.removed),
+        ]
+    )
+
+
 def prediction_report(found: "Predictions", per_image: bool) -> Iterator[RenderableType]:
     if per_image:
         rows = []
@@ -90,12 +107,33 @@ def prediction_report(found: "Predictions", per_image: bool) -> Iterator[Rendera
     yield plain(f"{sum(len(image.detections) for image in found.images)} boxes in {len(found.images)} images")
 
 
+def _written_rows(done: "Written", kind: str) -> list[Row]:
+    return [
+        ("wrote", f"{done.path} ({kind}, opset {done.opset}, {done.precision})"),
+        ("input", done.input),
+        ("outputs", "\n".join(map(str, done.outputs))),
+    ]
+
+
 def _head_rows(reading: Reading) -> list[Row]:
     head = reading.head
     return [
         ("head", f"{head.name} {head.pattern}, {head.classes} {'class' if head.classes == 1 else 'classes'}"),
         *(("", f"- {line}") for line in reading.evidence),
         *(("warning", plain(f"as {head.name}, {line}", "yellow")) for line in reading.objections),
+    ]
+
+
+def _removal_rows(label: str, removal: "Removal | None") -> list[Row]:
+    if removal is None:
+        return []
+    return [
+        (label, f"{', '.join(removal.operators) or 'the selection'} {as_flags(removal.settings)}"),
+        ("", f"- cut at {removal.cut}"),
+        (
+            "",
+            f"- the head explains the {removal.explained_boxes} boxes of the old NMS on a test scene",
+        ),
     ]
 
 

@@ -2,10 +2,10 @@
 
 import ast
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from deploytool.spec.contract import LARGEST_SIDE
+from deploytool.spec.contract import LARGEST_SIDE, METADATA_KEY
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,22 @@ def read_notes(metadata: Mapping[str, str]) -> MakerNotes:
         end_to_end=_literal(metadata.get("end2end", "")) is True,
         embedded_nms=isinstance(arguments, dict) and arguments.get("nms") is True,
     )
+
+
+def without_nms_claims(metadata: Mapping[str, str]) -> dict[str, str]:
+    """For a model whose NMS is gone. With nms=True, Ultralytics would read its output as final boxes."""
+    kept = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+    arguments = _literal(kept.get("args", ""))
+    if isinstance(arguments, dict) and arguments.get("nms") is True:
+        write = json.dumps if '"nms"' in kept["args"] else repr
+        kept["args"] = write(arguments | {"nms": False})
+    return kept
+
+
+def as_notes(names: Sequence[str] | None, input_size: tuple[int, int] | None) -> dict[str, str]:
+    """The entries that `read_notes` reads these from, as Ultralytics writes them."""
+    values = {"names": names and dict(enumerate(names)), "imgsz": input_size and list(input_size)}
+    return {key: repr(value) for key, value in values.items() if value}
 
 
 def names_in_order(names: object) -> tuple[str, ...] | None:

@@ -1,0 +1,206 @@
+"""Getting the raw head back from a model with an NMS, and proving that it is that NMS's head."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import onnx
+
+from deploytool.boxes.decode import channels_first
+from deploytool.boxes.outputs import Outputs
+from deploytool.errors import InputError
+from deploytool.graph.audit import NmsNode, agreed, differences, is_plugin, nms_steps
+from deploytool.graph.caps import cap_per_image
+from deploytool.graph.cut import Cut, dense_tensors, up_to, with_head
+from deploytool.graph.flow import Flow, Step
+from deploytool.graph.shapes import with_shapes
+from deploytool.graph.strip import without_postprocessing
+from deploytool.graph.surgery import inlined
+from deploytool.graph.targets.efficientnms import OPERATOR
+from deploytool.heads import evidence
+from deploytool.heads.cuts import declared_cut, possible_cuts
+from deploytool.heads.families import family_named
+from deploytool.heads.probe import InputShape, probe_tensor
+from deploytool.heads.recognise import Reading, obey, recognise
+from deploytool.heads.settings import Settings, settle
+from deploytool.heads.survey import nms_in_graph
+from deploytool.release.conversion import other_shapes
+from deploytool.release.old_nms import OldNms
+from deploytool.runtimes.ort import OnnxModel
+from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.frozen import flag
+from deploytool.spec.head import Family, Head
+from deploytool.spec.metadata import read_notes, without_nms_claims
+from deploytool.spec.options import Request
+
+MOST_CUTS = 24  # each takes a run to try, and a real graph has a handful
+FROM_THE_SOURCE = "export the model from its framework without NMS"
+
+
+@dataclass(frozen=True)
+class Removal:
+    operators: tuple[str, ...]
+    settings: Mapping[str, float | str]  # as its graph shows them, or as it behaved
+    cut: str
+    explained_boxes: int
+
+
+@dataclass(frozen=True)
+class Recovered:
+    model: OnnxModel
+    reading: Reading
+    removal: Removal
+    contract: Contract | None
+
+    def settle(self, request: Request) -> Settings:
+        """The settings for a new NMS: the old one's, unless they are given or would switch it off."""
+        usable = {
+            name: value
+            for name, value in self.removal.settings.items()
+            if name not in ("conf", "iou") or (isinstance(value, float) and 0 < value < 1)
+        }
+        return settle(request, self.model, self.reading.head, self.contract, [("graph", usable)])
+
+    def doubts(self, settings: Settings) -> Iterator[str]:
+        """Where the new NMS may differ from the old one without having been asked to."""
+        old, spec = self.removal.settings, settings.suppression
+        for name in differences(old, spec):
+            if settings.origins[name] == "contract":
+                yield f"the old graph had {flag(name)} {old[name]}, but its contract's value is used"
+        for name in ("conf", "iou", "max_det"):
+            if name in spec.in_effect() and settings.origins[name] not in ("given", "contract", "graph"):
+                yield f"the old NMS shows no usable {flag(name)}, so the default is used"
+
+
+def recover_head(source: OnnxModel, shape: InputShape, head: str | None) -> Recovered | None:
+    """None if there is nothing to take off."""
+    contract, nms = read_contract(source.metadata, source.label), nms_in_graph(source)
+    ours = without_postprocessing(source.proto) if contract else None
+    _refuse_unsupported(source, nms.nodes)
+    if nms.status != "present" and ours is None:
+        return None
+    proto = with_shapes(inlined(source.proto, ours_too=False))
+    flow = Flow(proto)
+    steps = nms_steps(flow, source.outputs)
+    old = _old_nms(source.label, proto, flow, steps, shape, contract)
+    cut, explained = _proven_cut(
+        old, flow, (ours.graph.output[0].name, contract.head) if ours and contract else None
+    )
+
+    raw = with_head(proto, cut)
+    onnx.helper.set_model_props(raw, without_nms_claims(source.metadata))
+    model = OnnxModel(source.label, raw, source.files).within_supported_opset()
+    _require_every_image(model, shape)
+    named = family_named(head) or (contract.head if contract and _alike(contract.head, cut.head) else None)
+    settings = dict(nms.settings)
+    if not contract:
+        settings |= {**({"max_det": old.cap} if old.cap else {}), **old.habits(cut)}
+    removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
+    return Recovered(model, _reading(model, shape, cut.head, named), removal, contract)
+
+
+def _refusal(label: str, *causes: str, hint: str = FROM_THE_SOURCE) -> InputError:
+    return InputError(f"cannot take the NMS off '{label}'", *causes, hint=hint)
+
+
+def _refuse_unsupported(source: OnnxModel, nodes: tuple[NmsNode, ...]) -> None:
+    notes = read_notes(source.metadata)
+    if (nodes or notes.embedded_nms) and notes.task not in (None, "detect"):
+        raise _refusal(source.label, f"its task is {notes.task}, and only plain boxes would be left")
+    if any(not node.final for node in nodes):
+        raise _refusal(
+            source.label,
+            "it has two stages: learned layers follow an NMS, so there is no one head to give back",
+            hint="verify it as it is",
+        )
+
+
+def _old_nms(
+    label: str,
+    proto: onnx.ModelProto,
+    flow: Flow,
+    steps: Mapping[Step, NmsNode],
+    shape: InputShape,
+    contract: Contract | None,
+) -> OldNms:
+    if plugin := next((step.op for step in steps if is_plugin(step) and step.op != OPERATOR), None):
+        raise _refusal(label, f"{plugin} cannot be run here, so no cut can be proved")
+    spec = contract.suppression if contract else None
+    thresholds = [spec.conf if spec else 0, *(node.settings.get("conf") for node in steps.values())]
+    caps = [
+        *(cap_per_image(flow, step) for step in steps),
+        *([spec.max_det, spec.max_candidates] if spec else []),
+    ]
+    operators = [step for step in steps if step.op == "NonMaxSuppression"]
+    return OldNms(
+        label,
+        proto,
+        shape,
+        conf=max((each for each in thresholds if isinstance(each, float) and 0 < each < 1), default=0.5),
+        min_area=spec.min_area if spec else 0,
+        cap=min(filter(None, caps), default=None),
+        takes_centres=agreed(step.attribute("center_point_box") for step in operators) == 1,
+        bare=next((step for step in operators if step.outputs[0] in flow.outputs.values()), None),
+    )
+
+
+def _proven_cut(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> tuple[Cut, int]:
+    dense = dense_tensors(flow)
+    tensors: Outputs = {}
+    if dense:
+        network = OnnxModel(old.label, up_to(old.proto, list(dense))).within_supported_opset()
+        tensors = network.run(probe_tensor(old.shape.dims))
+    cuts = chain(
+        declared_cut(tensors, *declared) if declared else (), possible_cuts(tensors, old.shape.dims[0])
+    )
+    cause = "no tensor before it holds a box and the scores for every anchor of every image"
+    tried = []
+    for cut in islice(cuts, MOST_CUTS**2):
+        if not flow.depends_on_input(flow.outputs.values(), {dense[part.name] for part in cut.parts}):
+            tried.append(cut)
+            if explained := old.explained_boxes(cut):
+                return cut, explained
+            cause = f"no reading of '{tried[0].parts[0].name}' gives its final boxes, scores and classes"
+        elif not tried:
+            cause = "its outputs take more from the network than boxes and scores, as masks and keypoints do"
+        if len(tried) == MOST_CUTS:
+            break
+    raise _refusal(old.label, cause)
+
+
+def _require_every_image(model: OnnxModel, shape: InputShape) -> None:
+    for dims in other_shapes(model, shape):
+        try:
+            (raw,) = model.run(probe_tensor(dims)).values()
+        except InputError:  # a source that declares a free size and then fails on it is not ours to refuse
+            continue
+        if len(raw) != dims[0]:
+            raise _refusal(model.label, f"its head holds {len(raw)} of the {dims[0]} images in a batch")
+
+
+def _reading(model: OnnxModel, shape: InputShape, proven: Head, named: Family | None) -> Reading:
+    """An NMS passes boxes through in any unit or order of axes, so the head's values must agree too."""
+    outputs = model.run(probe_tensor(shape.dims))
+    ((name, raw),) = outputs.items()
+    if named and not _alike(named, proven):
+        raise _refusal(
+            model.label,
+            f"its head is {proven.name} {proven.pattern}, not {named.name} {named.pattern}",
+            hint="leave --head out",
+        )
+    if named:
+        return obey(named, outputs, shape.size, model.label)
+    with suppress(InputError):
+        reading = recognise(model, outputs, shape.size)
+        if _alike(reading.head, proven):
+            return reading
+    channels = channels_first(raw[:1], proven)[0]
+    objections = evidence.objections(channels, shape.size)
+    if doubt := objections[0] if objections else shape.size and evidence.coverage_doubt(channels, shape.size):
+        raise _refusal(model.label, f"what goes into it is not a decoded head: {doubt}")
+    return Reading(name, proven, ("the old NMS read it this way",))
+
+
+def _alike(first: Family, second: Family) -> bool:
+    return (first.layout, first.objectness) == (second.layout, second.objectness)
