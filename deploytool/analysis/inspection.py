@@ -1,10 +1,13 @@
-"""`inspect`: which head is this, does it need NMS, and has it one?"""
+"""`inspect`: which head is this, does it need NMS, has it one, and is that one sound?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from typing_extensions import Unpack
 
+from deploytool.analysis.audit import CODES, audit
+from deploytool.analysis.findings import Finding
 from deploytool.files import PathLike
 from deploytool.graph.opset import opset_of
 from deploytool.heads.families import family_named
@@ -20,7 +23,7 @@ from deploytool.runtimes.sources import open_models, refuse_prefix, without_pref
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import EngineContract
 from deploytool.spec.head import Family
-from deploytool.spec.options import ModelOptions, Request, parse_options
+from deploytool.spec.options import ModelOptions, Request, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision, TensorInfo
 
@@ -40,17 +43,28 @@ class Inspection:
     preprocess_origin: str | None = None
     names: tuple[str, ...] | None = None
     engine: EngineContract | None = None
+    findings: tuple[Finding, ...] = ()
 
 
-def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
-    """A PyTorch model is inspected as the ONNX graph that it exports to."""
-    request = parse_options(options)
+def inspect(model: PathLike, *, ignore: Sequence[str] = (), **options: Unpack[ModelOptions]) -> Inspection:
+    """A PyTorch model is inspected as the ONNX graph that it exports to.
+
+    Findings with a code in `ignore` are left out. `--strict` is exit 1 when any remain.
+    """
+    for code in ignore:
+        require_choice("ignore", code, CODES)
+    found, graph = _described(model, parse_options(options))
+    findings = audit(found.nms, found.contract, graph.proto if isinstance(graph, OnnxModel) else None)
+    return replace(found, findings=tuple(each for each in findings if each.code not in ignore))
+
+
+def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | None]:
     family = family_named(request.head)
     path = Path(without_prefix(str(model))[1])
     if not is_engine(path):
         refuse_prefix(model, "inspect")
     elif engine := read_plan(path).contract:
-        return _built(str(model), engine)
+        return _built(str(model), engine), None
     (source,) = open_models([model], request)
     graph = source
     if not source.outputs:
@@ -66,10 +80,9 @@ def inspect(model: PathLike, **options: Unpack[ModelOptions]) -> Inspection:
     )
     # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
     if found.nms.status == "present":
-        return found
-    return _probed(
-        found, graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph, family, request
-    )
+        return found, graph
+    runnable = graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph
+    return _probed(found, runnable, family, request), graph
 
 
 def _built(label: str, engine: EngineContract) -> Inspection:

@@ -8,10 +8,12 @@ from deploytool.cli.options import common_options, model_options
 
 @click.command()
 @click.argument("model")
+@click.option("--strict", is_flag=True, help="Exit 1 if there is a finding. A missing NMS is one.")
+@click.option("--ignore", metavar="CODE", multiple=True, help="Leave out these findings. Repeatable.")
 @model_options
 @common_options
-def inspect(model: str, as_json: bool, **options: Any) -> None:
-    """Show a model's head, and whether its NMS is missing."""
+def inspect(model: str, strict: bool, as_json: bool, **options: Any) -> int:
+    """Show a model's head, whether its NMS is missing, and what is wrong with one that is there."""
     from deploytool.reports import documents, terminal, text
 
     found = deploytool.inspect(model, **options)
@@ -19,3 +21,4 @@ def inspect(model: str, as_json: bool, **options: Any) -> None:
         click.echo(documents.to_json(found))
     else:
         text.show(terminal.inspection_report(found))
+    return 1 if strict and found.findings else 0

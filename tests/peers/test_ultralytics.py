@@ -101,6 +101,58 @@ def test_their_embedded_nms_is_found_and_verified(checkpoint, scenes, tmp_path):
         deploytool.export(theirs, tmp_path / "out.onnx")
 
 
+@pytest.mark.parametrize(
+    ("options", "codes"),
+    [
+        ({}, {"class-offset-fp16"}),
+        ({"half": True}, {"class-offset-fp16"}),
+        ({"dynamic": True, "simplify": False}, {"class-offset-fp16", "unrolled-batch"}),
+        ({"dynamic": True, "batch": 2}, {"class-offset-fp16", "unrolled-batch"}),
+        ({"batch": 3, "agnostic_nms": True}, {"unrolled-batch"}),
+    ],
+    ids=str,
+)
+def test_their_embedded_nms_is_audited_and_replaced(checkpoint, scenes, tmp_path, options, codes):
+    theirs = their_export(
+        checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6, max_det=99, **options
+    )
+    assert {each.code for each in deploytool.inspect(theirs).findings} == {"baked-thresholds", *codes}
+    done = deploytool.export(theirs, tmp_path / "out.onnx", replace=True)
+    spec = done.contract.suppression
+    assert (spec.conf, spec.iou, spec.max_det, spec.agnostic) == (0.2, 0.6, 99, "agnostic_nms" in options)
+    assert not deploytool.inspect(done.path).findings
+    # Half precision alone moves an untrained network's boxes too far.
+    reference = (
+        their_export(checkpoint, tmp_path / "raw.onnx", half=True)
+        if "half" in options
+        else f"ultralytics:{checkpoint}"
+    )
+    (comparison,) = deploytool.verify(reference, done.path, scenes).comparisons
+    assert (comparison.findings, comparison.counts.matched > 20) == ((), True)
+
+
+def test_they_read_a_stripped_export_as_their_own_raw_one(checkpoint, scenes, tmp_path):
+    deploytool.export(
+        their_export(checkpoint, tmp_path / "nms.onnx", nms=True), tmp_path / "cut.onnx", strip=True
+    )
+    ours, theirs = (
+        YOLO(path, task="detect").predict(scenes / "000004.png", conf=0.02)[0].boxes.data
+        for path in (tmp_path / "cut.onnx", their_export(checkpoint, tmp_path / "raw.onnx"))
+    )
+    assert len(ours) > 3
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("task", ["seg", "pose", "obb"])
+def test_an_nms_with_extras_is_not_taken_off(tmp_path, monkeypatch, task):
+    monkeypatch.chdir(tmp_path)
+    theirs = their_export(f"yolov8n-{task}.yaml", tmp_path / "m.onnx", nms=True)
+    with pytest.raises(deploytool.InputError, match=f"its task is {task}"):
+        deploytool.export(theirs, tmp_path / "out.onnx", strip=True)
+    with pytest.raises(deploytool.InputError, match="take"):
+        deploytool.export(stripped(theirs), tmp_path / "out.onnx", strip=True)
+
+
 @pytest.mark.parametrize("task", ["seg", "pose", "obb"])
 def test_extra_channels_are_not_taken_for_classes(tmp_path, monkeypatch, task):
     monkeypatch.chdir(tmp_path)
@@ -123,6 +175,9 @@ def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
     nms = deploytool.inspect(tmp_path / "m.onnx").nms
     assert (nms.status, nms.settings["conf"], nms.settings["iou"]) == ("present", 0.05, 0.5)
     assert {node.final for node in nms.nodes} == {False, True}
+    assert "double-nms" not in {each.code for each in deploytool.inspect(tmp_path / "m.onnx").findings}
+    with pytest.raises(deploytool.InputError, match="two stages"):
+        deploytool.export(tmp_path / "m.onnx", tmp_path / "out.onnx", replace=True)
 
 
 def test_a_torchvision_nms_with_as_many_rows_as_boxes(scenes, tmp_path):
@@ -143,3 +198,5 @@ def test_a_torchvision_nms_with_as_many_rows_as_boxes(scenes, tmp_path):
         "models.detector:Detector", tmp_path / "m.onnx", scenes, weights="models/weights.pt"
     )
     assert verdict.passed
+    deploytool.export(tmp_path / "m.onnx", tmp_path / "out.onnx", replace=True)
+    assert deploytool.verify(tmp_path / "m.onnx", tmp_path / "out.onnx", scenes).passed

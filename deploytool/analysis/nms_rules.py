@@ -1,0 +1,101 @@
+"""Rules for what an NMS lacks, and for boxes that are suppressed twice or repeated."""
+
+from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
+from deploytool.graph.audit import is_nms
+from deploytool.graph.caps import cap_per_image, own_cap
+from deploytool.graph.flow import KEEPS_VALUES, Flow, Step
+from deploytool.spec.suppression import MOST_BOXES
+
+COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+
+def _no_score_threshold(model: Audited) -> Faults:
+    if model.contract or _filters_scores(model.flow):
+        return
+    for step, node in model.nms.items():
+        conf = node.settings.get("conf")
+        left_out = step.op == "NonMaxSuppression" and not step.input(4)
+        if left_out or (isinstance(conf, float) and conf <= 0):
+            found = "no score threshold" if left_out else f"a score threshold of {conf:g}"
+            yield (
+                step.location,
+                f"{step.op} has {found} and nothing else filters, so background comes out as boxes",
+            )
+
+
+def _filters_scores(flow: Flow) -> bool:
+    """Before or after the NMS. Whole numbers are limits on sizes and counts."""
+    steps = flow.after_the_network(flow.outputs.values())
+    limits = (name for step in steps if step.op in COMPARISONS for name in step.inputs)
+    return any(name in flow.inputs or (flow.scalar(name) or 0) % 1 > 0 for name in limits)
+
+
+def _no_iou_threshold(model: Audited) -> Faults:
+    for step, node in model.nms.items():
+        iou = node.settings.get("iou")
+        if step.op == "NonMaxSuppression" and not step.input(3):
+            yield step.location, "the IoU threshold is left out, which means 0: the least overlap drops a box"
+        elif isinstance(iou, float) and iou >= 1:
+            yield step.location, f"the IoU threshold is {iou:g}, so no box is ever suppressed"
+
+
+def _no_cap(model: Audited) -> Faults:
+    for step in model.nms:
+        cap = own_cap(model.flow, step)
+        if cap is not None and cap <= 0 and step.op == "NonMaxSuppression":
+            yield step.location, "max_output_boxes_per_class is left out or 0, so no box is ever selected"
+        elif cap and cap > MOST_BOXES and not _bounded_elsewhere(model.flow, step):
+            yield (
+                step.location,
+                f"it may keep {cap:.3g} boxes and nothing after it caps them, so the output has no bound",
+            )
+
+
+def _bounded_elsewhere(flow: Flow, nms: Step) -> bool:
+    around = (*flow.after_the_network(nms.inputs), *flow.downstream(nms.outputs))
+    return cap_per_image(flow, nms) is not None or any(step.op == "TopK" for step in around)
+
+
+def _double_nms(model: Audited) -> Faults:
+    for step in model.nms:
+        for earlier in model.flow.upstream(
+            step.inputs, stop=lambda each: is_nms(each) or model.flow.is_learned(each)
+        ):
+            if earlier in model.nms:
+                yield (
+                    step.location,
+                    f"its boxes have already been through the {earlier.op} at {earlier.location}",
+                )
+
+
+def _topk_over_pairs(model: Audited) -> Faults:
+    """With an NMS after it, this is plain multi-label selection."""
+    if model.nms or model.contract:
+        return
+    flow = model.flow
+    for step in flow.after_the_network(flow.outputs.values()):
+        if step.op == "TopK" and (classes := _divisor(flow, step)):
+            yield (
+                step.location,
+                f"it ranks (box, class) pairs of {classes:g} classes, so one box can come out under several",
+            )
+
+
+def _divisor(flow: Flow, topk: Step) -> float | None:
+    """A class is the remainder of a flat index."""
+    users = flow.downstream(topk.outputs[1:], stop=lambda step: step.op not in KEEPS_VALUES)
+    sizes = (flow.scalar(step.input(1)) for step in users if step.op in ("Mod", "Div"))
+    return next((size for size in sizes if size and size > 1), None)
+
+
+RULES = (
+    Rule("no-score-threshold", _no_score_threshold, f"{REPLACE} --conf 0.25"),
+    Rule("no-iou-threshold", _no_iou_threshold, f"{REPLACE} --iou 0.45"),
+    Rule("no-cap", _no_cap, f"{REPLACE} --max-det 300"),
+    Rule("double-nms", _double_nms),
+    Rule(
+        "topk-over-pairs",
+        _topk_over_pairs,
+        "keep only the best class of each box; --ignore it if that is meant",
+    ),
+)
