@@ -252,6 +252,11 @@ REFUSED = {
         with_tail(f"{KEPT}, {MAPS}", f"{V8} {per_class()} masks = ReduceMean <axes = [1]> (images)"),
         "masks and keypoints",
     ),
+    "malformed": (
+        with_tail(KEPT, f"{V8} {per_class()}".replace("Concat <axis = 2>", "Concat")),
+        "cannot load",
+    ),
+    "cycle": (changed("Mul(label,", "Mul(picked,"), "cannot load"),
     "old plugin": (
         with_tail(PLUGIN_OUTPUTS, f"{V8} {efficient_nms().replace('EfficientNMS', 'BatchedNMS')}"),
         "BatchedNMS_TRT cannot be run",

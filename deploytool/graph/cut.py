@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from deploytool.graph.audit import is_nms
 from deploytool.graph.builder import DOMAIN, Builder, Value
 from deploytool.graph.flow import Flow, own_name
+from deploytool.graph.order import in_order
 from deploytool.graph.surgery import export_like
 from deploytool.spec.head import BOX_CHANNELS, Head
 
@@ -120,8 +121,10 @@ def planted(
             else each
             for each in node.inputs
         ]
-    graph.outputs += [tensors[name] for name in also if tensors[name] not in graph.outputs]
-    return export_like(source, graph.toposort(recurse_functions=False))
+    for tensor in (tensors[name] for name in also if tensors[name] not in graph.outputs):
+        tensor.dtype = np.dtype(np.float32) if tensor.dtype is None else tensor.dtype
+        graph.outputs.append(tensor)
+    return in_order(export_like(source, graph))
 
 
 def _converted(graph: gs.Graph, tensors: Mapping[str, gs.Tensor], cut: Cut) -> gs.Tensor:

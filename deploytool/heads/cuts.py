@@ -14,7 +14,7 @@ from deploytool.spec.head import BOX_CHANNELS, Family, Head
 
 def possible_cuts(tensors: Outputs, batch: int) -> Iterator[Cut]:
     """Whole heads first, earliest first. Then pairs of boxes and scores, from the NMS back."""
-    parts = [part for part in _parts(tensors) if part.shape[0] == batch and part.channels <= part.anchors]
+    parts = [part for part in _parts(tensors) if part.shape[0] == batch and 0 < part.channels <= part.anchors]
     for part in parts:
         scores = np.moveaxis(tensors[part.name], -1 if part.channels_last else 1, 0)[BOX_CHANNELS:]
         if scores.size and are_probabilities(scores):

@@ -141,8 +141,13 @@ def _old_nms(
         min_area=spec.min_area if spec else 0,
         cap=min(filter(None, caps), default=None),
         takes_centres=agreed(step.attribute("center_point_box") for step in operators) == 1,
-        bare=next((step for step in operators if step.outputs[0] in flow.outputs.values()), None),
+        bare=next((step for step in operators if _is_bare(flow, step)), None),
     )
+
+
+def _is_bare(flow: Flow, nms: Step) -> bool:
+    is_output = nms.outputs[0] in flow.outputs.values()
+    return is_output and all(flow.depends_on_input([nms.input(index)]) for index in (0, 1))
 
 
 def _proven_cut(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> tuple[Cut, int]:
