@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from deploytool.parity.verify import verify
     from deploytool.release.build import Build, build
     from deploytool.release.export import Export, export
+    from deploytool.release.strip import Stripped
     from deploytool.reports.detections import save_predictions
     from deploytool.reports.saving import save_reports
     from deploytool.runs.record import Recorded, record
@@ -28,6 +29,7 @@ _HOMES = {
     "Inspection": "analysis.inspection",
     "Predictions": "analysis.prediction",
     "Recorded": "runs.record",
+    "Stripped": "release.strip",
     "Verdict": "parity.results",
     "build": "release.build",
     "export": "release.export",
@@ -49,6 +51,7 @@ __all__ = [
     "Inspection",
     "Predictions",
     "Recorded",
+    "Stripped",
     "Verdict",
     "build",
     "export",

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from benchmarks.rounding import as_part_of_the_network, rounded_to_half, through_half
 from deploytool.graph.builder import Builder, Value
 from deploytool.graph.geometry import box_table
 from deploytool.graph.methods import Rule, suppress
@@ -60,11 +61,6 @@ def corners(function):
     return valid_rows(
         "boxes", lambda b: b.builder.concat(function(*b.builder.split(b, [2, 2], axis=2)), axis=2)
     )
-
-
-def through_half(value):
-    # The Reshape keeps ONNX Runtime from dropping the two casts.
-    return value.cast(np.float16).reshape(value.shape()).cast(np.float32)
 
 
 def twice(**second):
@@ -146,12 +142,6 @@ def noisy_weights(share):
     return change
 
 
-def as_part_of_the_network(source, graph):
-    for part in (*graph.nodes, *graph.tensors().values()):
-        part.name = part.name.replace("deploytool/", "theirs/")
-    return export_like(source, graph.toposort())
-
-
 def inner_input(function):
     def change(source):
         graph = gs.import_onnx(source)
@@ -162,20 +152,6 @@ def inner_input(function):
         return as_part_of_the_network(source, graph)
 
     return change
-
-
-def rounded_to_half(source):
-    """Weights and every activation, as on a GPU. ONNX Runtime's own fp16 keeps activations in float32."""
-    graph = gs.import_onnx(source)
-    builder = Builder(graph)
-    for tensor in graph.tensors().values():
-        if isinstance(tensor, gs.Constant) and tensor.dtype == np.float32:
-            tensor.values = tensor.values.astype(np.float16).astype(np.float32)
-    for node in [node for node in graph.nodes if node.op in ("Conv", "Mul", "Add", "Sigmoid", "Pow")]:
-        (output,), exact = node.outputs, gs.Variable(f"{node.outputs[0].name}/exact")
-        node.outputs = [exact]
-        through_half(Value(builder, exact, np.dtype(np.float32))).tensor.inputs[0].outputs = [output]
-    return as_part_of_the_network(source, graph)
 
 
 HARD, SOFT = Suppression(), Suppression(nms="soft-gaussian")

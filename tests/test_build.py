@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import numpy as np
 import onnx
@@ -20,7 +21,16 @@ from deploytool.runtimes.engines import compiler
 from deploytool.runtimes.engines.preparation import prepare
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.preprocess import PRESETS
-from tests.builders import FACTORY, anonymous, contract_of, edited, with_batch, with_contract, with_metadata
+from tests.builders import (
+    FACTORY,
+    anonymous,
+    contract_of,
+    edited,
+    parsed,
+    with_batch,
+    with_contract,
+    with_metadata,
+)
 
 needs_rtx = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
@@ -176,20 +186,48 @@ def test_lowering_again_keeps_the_boxes(raw, scenes, first, second, batch, tmp_p
 
 def test_what_cannot_be_lowered_again_gets_a_command_that_works(cli, raw, engine, tmp_path):
     out = tmp_path / "my model.onnx"
-    groups = ["--class-group", "0,1", "--nms", "diou", "--conf", 0.3, "--preprocess", "stretch"]
-    cli("export", raw, "-o", out, "--max-candidates", 5000, *groups)
+    settings = ["--class-group", "0,1", "--nms", "diou", "--preprocess", "stretch", "--names", "a,b,c"]
+    cli("export", raw, "-o", out, "--max-candidates", 5000, "--precision", "fp16", *settings)
     before, result = contract_of(out), cli("build", out, "-o", engine)
     assert result.refused("more candidates")
-    command = shlex.split(result.err.partition("try: deploytool ")[2])
-    assert cli(*[raw if word == "SOURCE" else word for word in command]).status == 0
+    done = cli(*shlex.split(result.err.partition("try: deploytool ")[2]), "--json").json
     before["suppression"]["max_candidates"] = 3840
-    assert contract_of(out) == before | {"target": "tensorrt"}
+    assert done["contract"] == before | {"target": "tensorrt", "source_sha256": ANY}
+    assert (done["precision"], done["path"]) == ("fp16", str(tmp_path / "my model-tensorrt.onnx"))
 
 
-def test_an_edited_file_is_not_lowered_again(cli, exported, engine, tmp_path):
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("suppression", {"iou": 0.6}),
+        ("suppression", {"agnostic": True}),
+        ("suppression", {"multi_label": True}),
+        ("suppression", {"max_det": 299}),
+        ("head", {"classes": 2, "objectness": True}),
+        ("head", {"classes": 2}),
+    ],
+    ids=str,
+)
+def test_an_edited_contract_is_not_lowered_again(cli, exported, engine, part, change, tmp_path):
     contract = contract_of(exported)
-    renamed = edited(exported, tmp_path / "renamed.onnx", anonymous, with_contract(contract))
-    contract["suppression"]["iou"] = 0.6
-    retuned = edited(exported, tmp_path / "retuned.onnx", with_contract(contract))
-    for model in (renamed, retuned):
-        assert cli("build", model, "-o", engine).refused("was edited", "deploytool export SOURCE")
+    contract[part] |= change
+    model = edited(exported, tmp_path / "m.onnx", with_contract(contract))
+    assert cli("build", model, "-o", engine).refused("was edited", "--replace")
+
+
+def test_an_edited_graph_is_not_lowered_again(cli, exported, engine, tmp_path):
+    def rename_an_output(model):
+        for node in model.graph.node:
+            node.output[:] = ["my_classes" if name == "det_classes" else name for name in node.output]
+        model.graph.output[3].name = "my_classes"
+
+    for edits in ([rename_an_output], [anonymous, with_contract(contract_of(exported))]):
+        assert cli("build", edited(exported, tmp_path / "m.onnx", *edits), "-o", engine).refused("was edited")
+
+
+@needs_rtx
+def test_an_engine_remembers_that_its_model_needs_no_nms(engine, tmp_path):
+    text = "g (float[1,300,6] x) => (float[1,300,6] y) { y = Sigmoid(x) }"
+    model = edited(parsed(tmp_path / "m.onnx", text), tmp_path / "m.onnx", with_metadata(end2end="True"))
+    assert deploytool.build(model, engine, backend="rtx").warnings == ()
+    assert deploytool.inspect(engine).nms.status == "not-needed"

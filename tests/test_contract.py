@@ -28,7 +28,7 @@ ENGINE_FORMAT_1 = """{
     "profile": {"min": [1, 3, 320, 320], "opt": [1, 3, 640, 640], "max": [8, 3, 640, 640]},
     "inputs": [{"name": "images", "dtype": "float32", "shape": ["batch", 3, "height", "width"]}],
     "outputs": [{"name": "num_dets", "dtype": "int32", "shape": ["batch", 1]}],
-    "nms": {"nms": "hard", "conf": 0.25, "iou": 1.0, "agnostic": true},
+    "nms_status": "present", "nms_settings": {"nms": "hard", "conf": 0.25, "iou": 1.0, "agnostic": true},
     "metadata": {"author": "someone"}
 }"""
 

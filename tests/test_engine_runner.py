@@ -108,7 +108,9 @@ def test_an_engine_whose_contract_waives_nms_fails(raw, scenes, keep_graph_facts
     out = deploytool.export(raw, tmp_path / "out.onnx", nms="none", target="tensorrt")
     done = deploytool.build(out.path, tmp_path / "m.engine")
     if not keep_graph_facts:
-        done.contract_path.write_text(done.engine.model_copy(update={"nms": {}}).model_dump_json())
+        done.contract_path.write_text(
+            done.engine.model_copy(update={"nms_status": "present"}).model_dump_json()
+        )
     (comparison,) = deploytool.verify(raw, done.path, scenes).comparisons
     assert [finding.code for finding in comparison.findings] == ["nms-missing"]
     assert deploytool.verify(raw, done.path, scenes, nms="none").passed

@@ -13,7 +13,7 @@ from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.suppression import Suppression
-from tests.builders import FACTORY, WEIGHTS, anonymous, edited, to_onnx, trained, with_metadata
+from tests.builders import FACTORY, WEIGHTS, Then, anonymous, edited, to_onnx, trained, with_metadata
 from tests.heads import head_of, single
 
 
@@ -85,6 +85,41 @@ def test_a_weight_beyond_the_range_is_refused_and_not_clamped(cli, tmp_path):
     assert cli(
         "export", source, "-o", tmp_path / "out.onnx", "--precision", "fp16", "--head", "yolov8"
     ).refused("beyond 65504")
+
+
+def test_one_level_that_half_precision_destroys_is_noticed(cli, tmp_path):
+    class Amplified(torch.nn.Module):
+        """Its weights are too small for fp16, and what it is given makes up for that."""
+
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+            layer.weight /= 60_000**2
+
+        def forward(self, features):
+            return self.layer(features * 60_000 * 60_000)
+
+    model = trained()
+    name, layer = [
+        each
+        for each in model.named_modules()
+        if getattr(each[1], "out_channels", 0) > 3 and each[1].kernel_size == (1, 1) and "box" in each[0]
+    ][-1]
+    model.set_submodule(name, Amplified(layer))
+    source, out = to_onnx(model, tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    assert cli("export", source, "-o", out, "--precision", "fp16").refused("leave --precision out", status=1)
+    assert cli("export", source, "-o", out).status == 0
+    assert cli("build", out, "-o", tmp_path / "m.engine", "--precision", "fp16").refused(
+        "another head", status=1
+    )
+
+
+def test_a_matrix_that_converts_boxes_is_no_layer(tmp_path):
+    matrix = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
+    source = to_onnx(Then(lambda head: head[:, :4].transpose(1, 2) @ matrix), tmp_path / "m.onnx")
+    assert ("MatMul", onnx.TensorProto.FLOAT) in types_by_operator(
+        in_precision(onnx.load(source), "fp16", "m")
+    )
 
 
 def test_precision_is_never_raised(cli, raw, tmp_path):

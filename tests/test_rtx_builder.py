@@ -90,7 +90,7 @@ def stand_in_for_nms(model):
 def test_everything_around_the_nms_node_builds(detector, target, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
     out = deploytool.export(source, tmp_path / "out.onnx", target=target, precision=precision)
-    assert built(edited(out.path, tmp_path / "around.onnx", stand_in_for_nms)).engine.nms is None
+    assert built(edited(out.path, tmp_path / "around.onnx", stand_in_for_nms)).engine.nms_status == "missing"
 
 
 @pytest.mark.parametrize(

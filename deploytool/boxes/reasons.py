@@ -12,7 +12,9 @@ from deploytool.boxes.validity import decay_range
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
-Reason = Literal["score-threshold", "iou-threshold", "near-tie", "cap", "real"]
+Reason = Literal["score-threshold", "iou-threshold", "near-tie", "class-tie", "cap", "real"]
+ONE_OBJECT_IOU = 0.8
+CLASSES_FLIP_FROM = 0.01  # a score tolerance; in fp32, two classes are never that close
 
 
 def apparent_reasons(
@@ -65,9 +67,26 @@ def _direct(
     rival = _acting(box, instead, spec, tolerances)[0] < 0.99
     if spec.merge_iou is not None:
         rival |= same_class & (iou(box.boxes_xyxy[0], instead.boxes_xyxy) > spec.merge_iou / 2)
-    another = np.where(same_place, ~same_class & (not spec.multi_label or rival), rival)
-    if (another & (np.abs(instead.scores - score) <= 2 * slack)).any():
+    level = np.abs(instead.scores - score) <= 2 * slack
+    if (rival & level & ~(same_place & same_class)).any():
         return "near-tie"
+    if _on_an_overlap(box, instead[same_place & same_class], other_side, spec, tolerances):
+        return "iou-threshold"
+    # An anchor whose best class flips appears under the other, or vanishes behind that class's better box.
+    behind = (other_side.classes != box.classes[0]) & (other_side.scores >= score - 2 * slack)
+    flips = tolerances.score >= CLASSES_FLIP_FROM and not spec.multi_label
+    return (
+        "class-tie"
+        if flips and (iou(box.boxes_xyxy[0], other_side.boxes_xyxy[behind]) > ONE_OBJECT_IOU).any()
+        else "real"
+    )
+
+
+def _on_an_overlap(
+    box: Detections, twins: Detections, other_side: Detections, spec: Suppression, tolerances: Tolerances
+) -> bool:
+    """`twins` are the same box on the other side, with another score."""
+    score, slack = box.scores[0], score_slack(box.scores[0], tolerances)
 
     others = other_side[
         ~(
@@ -77,12 +96,11 @@ def _direct(
     ]
     least, most = _acting(box, others, spec, tolerances)
     if not most.all() or (least == most).all():
-        return "real"
+        return False
     # How far the overlaps alone can move this score: to the same box's on the other side, or out of the list.
     floor = spec.conf if len(other_side) < spec.max_det else other_side.scores.min()
-    twins = instead.scores[same_place & same_class]
-    low, high = sorted([score, twins[np.abs(twins - score).argmin()] if len(twins) else floor])
-    return "iou-threshold" if score > spec.conf and high * np.prod(least / most) <= low + slack else "real"
+    low, high = sorted([score, twins.scores[np.abs(twins.scores - score).argmin()] if len(twins) else floor])
+    return bool(score > spec.conf and high * np.prod(least / most) <= low + slack)
 
 
 def _acting(

@@ -144,6 +144,8 @@ def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
 
 def _number(step: Step, attribute: str) -> float | None:
     value = step.attribute(attribute)
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
     return as_written(np.float32(value)) if isinstance(value, float) else None
 
 

@@ -124,8 +124,18 @@ class Flow:
 
     def learned_outputs(self) -> set[str]:
         """As the model names them, for the layers that are in no function or other body."""
-        layers = (step for step in self.steps if not step.inside and self.is_learned(step))
+        layers = (
+            step
+            for step in self.steps
+            if not step.inside and self.is_learned(step) and not self._converts_boxes(step)
+        )
         return {own_name(name) for step in layers for name in step.outputs}
+
+    def _converts_boxes(self, step: Step) -> bool:
+        """Some exporters get corners from centres and sizes with a 4 by 4 matrix."""
+        return step.op == "MatMul" and any(
+            list(tensor.dims) == [4, 4] for tensor in filter(None, map(self._constant, step.inputs))
+        )
 
     def is_quantised(self) -> bool:
         return any(step.op in QUANTISED for step in self.steps)

@@ -12,7 +12,7 @@ from deploytool.graph.surgery import export_like, inlined
 from deploytool.spec.tensors import Precision
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
-WEIGHTED = {*HAS_WEIGHTS, "BatchNormalization"}
+WEIGHTED = {*HAS_WEIGHTS, "BatchNormalization", "Mul", "Div"}
 
 
 def in_precision(model: onnx.ModelProto, precision: Precision | None, label: str) -> onnx.ModelProto:

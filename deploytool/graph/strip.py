@@ -31,3 +31,16 @@ def without_postprocessing(source: onnx.ModelProto) -> onnx.ModelProto | None:
         model, {entry.key: entry.value for entry in source.metadata_props if entry.key != METADATA_KEY}
     )
     return model
+
+
+def postprocessing_of(source: onnx.ModelProto, head: onnx.ValueInfoProto) -> onnx.ModelProto:
+    """The other half: a model that takes the head, of any size, as its input."""
+    graph = gs.import_onnx(source)
+    for tensor in graph.tensors().values():
+        if isinstance(tensor, gs.Variable):
+            tensor.shape = None
+    start = graph.tensors()[head.name]
+    start.dtype = onnx.helper.tensor_dtype_to_np_dtype(head.type.tensor_type.elem_type)
+    start.inputs.clear()
+    graph.inputs = [start]
+    return export_like(source, graph)

@@ -55,9 +55,7 @@ def nms_in_graph(model: Model) -> NmsState:
 
 
 def nms_in_engine(engine: EngineContract) -> NmsState:
-    if engine.nms is None:
-        return NmsState("missing", ("it was built from a graph with no NMS operator",))
-    return NmsState("present", ("it was built from a graph with NMS",), engine.nms)
+    return NmsState(engine.nms_status, ("as in the graph that it was built from",), engine.nms_settings)
 
 
 def survey(model: Model, shape: InputShape, family: Family | None, outputs: Outputs | None = None) -> Survey:

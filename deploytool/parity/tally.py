@@ -15,6 +15,7 @@ from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, 
 from deploytool.spec.suppression import Suppression
 
 FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
+CLASS_TIE_SHARE = 0.2  # of the budget: to final boxes, agnostic and multi-label NMS look just like these
 LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
 
 
@@ -40,7 +41,7 @@ class Tally:
         self.reasons.update(judged.why_missing + judged.why_extra)
         self._matched_by_class.update(expected.classes[pairs.expected].tolist())
         self._tied_by_class.update(
-            judged.missing.classes[[why == "near-tie" for why in judged.why_missing]].tolist()
+            judged.missing.classes[[why.endswith("-tie") for why in judged.why_missing]].tolist()
         )
 
         counts, missing = self.counts, judged.why_missing.count("real")
@@ -59,7 +60,8 @@ class Tally:
             reference, candidate, tuple((*pair, count) for pair, count in sorted(self._box_counts.items()))
         )
 
-    def findings(self, excused_share: float) -> Iterator[Finding]:
+    def findings(self, excused_share: float, proven: bool) -> Iterator[Finding]:
+        """Excuses are `proven` when a raw head bore them out."""
         counts = self.counts
         if counts.differing_images:
             message = (
@@ -88,7 +90,13 @@ class Tally:
             yield Finding(
                 "excuses-lean", message, "look for a shifted threshold, or scores that are all a little off"
             )
-        elif unsteady:
+        elif (
+            not proven
+            and (ties := self.reasons["class-tie"]) > CLASS_TIE_SHARE * excused_share * counts.reference
+        ):
+            message = f"{ties} boxes differ as if two classes were tied, which is more than rounding explains"
+            yield Finding("too-many-excuses", message, "a reference with a raw head, which can tell")
+        elif unsteady and not proven:
             message = f"most boxes of class {min(unsteady)} were excused as near ties"
             yield Finding(
                 "too-many-excuses", message, "look for a wrong class or box; with few images, use more"

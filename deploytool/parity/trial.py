@@ -106,7 +106,8 @@ class Trial:
     def conclude(self, preprocess: Preprocess, blank: Output) -> Comparison:
         tally, claims, judge = self.tally, self.claims, self._judge
         accuracy = self._scorecard.accuracy() if self._scorecard else None
-        differences = [] if claims.lacks_nms else list(tally.findings(judge.tolerances.excused_share))
+        raw = self._reference.subject.facts.head is not None
+        differences = [] if claims.lacks_nms else list(tally.findings(judge.tolerances.excused_share, raw))
         probes = [] if claims.lacks_nms else list(self._probes(preprocess, blank))
         findings = [*self.findings_without_matching(), *differences, *accuracy_findings(accuracy)]
         findings += [
@@ -126,7 +127,7 @@ class Trial:
             findings=tuple(findings),
             diagnosis=tuple(causes),
             fault_in=stages,
-            judged_by="raw head" if self._reference.subject.facts.head else "final boxes",
+            judged_by="raw head" if raw else "final boxes",
             precision=self._precision,
             tolerances=judge.tolerances,
             settings=claims.settings,

@@ -3,18 +3,21 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from deploytool.data.batches import Progress
-from deploytool.errors import InputError
+from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import PathLike, read_bytes, refuse_to_overwrite, require_writable, write_atomically
+from deploytool.graph.strip import postprocessing_of, without_postprocessing
 from deploytool.heads.probe import choose_shape
-from deploytool.heads.survey import nms_in_graph
+from deploytool.heads.survey import NmsState, nms_in_graph, survey
+from deploytool.release.check import check_halved, follows_contract
 from deploytool.runtimes.engines.compiler import Compiled, compile_engine, require_builder
 from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, contract_path, is_engine
-from deploytool.runtimes.engines.preparation import prepare
+from deploytool.runtimes.engines.preparation import Prepared, export_again, prepare
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_onnx
 from deploytool.spec.contract import Contract
@@ -24,7 +27,7 @@ from deploytool.spec.targets import Target
 from deploytool.spec.tensors import Precision
 
 CACHE_HEADER_BYTES = 8  # a tag and a version
-NO_NMS = "the model has no NMS operator, so neither has the engine; deploytool inspect tells if it needs one"
+NO_NMS = "the model has no NMS, so neither has the engine; deploytool export adds one"
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ def build(
     _check_outputs(source, path, cache)
     profile = _profile(source, input_shape, min_shape, max_shape)
     prepared = prepare(source, backend, target, precision)
+    _check_changes(source, prepared, profile)
     require_builder(backend, "build")
 
     graph, start = prepared.graph, time.perf_counter()
     earlier = read_bytes(cache) if cache and cache.exists() and cache.stat().st_size else b""
     capabilities = tuple(dict.fromkeys(map(str, compute_capability)))
     compiled = compile_engine(graph, backend, profile, capabilities, earlier if cache else None, progress)
-    nms = nms_in_graph(graph)
+    nms = _nms_of(graph, profile)
     engine = EngineContract(
         engine_sha256=hashlib.sha256(compiled.engine).hexdigest(),
         backend=backend,
@@ -84,7 +88,8 @@ def build(
         profile=profile,
         inputs=graph.inputs,
         outputs=graph.outputs,
-        nms=dict(nms.settings) if nms.status == "present" else None,
+        nms_status=nms.status,
+        nms_settings=dict(nms.settings),
         metadata=dict(graph.metadata),
     )
     write_atomically(path, compiled.engine)
@@ -99,7 +104,7 @@ def build(
         contract=prepared.contract,
         lowered_from=prepared.lowered_from,
         warnings=(
-            *([NO_NMS] if engine.nms is None else []),
+            *([NO_NMS] if nms.status == "missing" else []),
             *(_save_cache(cache, earlier, compiled) if cache else []),
             *compiled.warnings,
         ),
@@ -118,6 +123,33 @@ def _check_outputs(source: OnnxModel, engine: Path, cache: Path | None) -> None:
     refuse_to_overwrite(outputs, source.files)
     for path in outputs:
         require_writable(path)
+
+
+def _check_changes(source: OnnxModel, prepared: Prepared, profile: Profile) -> None:
+    """On ONNX Runtime, for a file of deploytool's: what was lowered again or halved still means the same."""
+    contract, halved = prepared.contract, prepared.graph.precision != source.precision
+    network = without_postprocessing(source.proto) if contract and (halved or prepared.lowered_from) else None
+    if contract is None or network is None:
+        return
+    if prepared.lowered_from:
+        tail = OnnxModel(
+            source.label, postprocessing_of(source.proto, network.graph.output[0]), allow_emulated=True
+        )
+        if not follows_contract(tail, contract.head, contract.suppression):
+            raise export_again(source, contract)
+    if halved and (half := without_postprocessing(prepared.graph.proto)):
+        check_halved(
+            OnnxModel(source.label, network), OnnxModel(source.label, half), contract.head, profile.opt
+        )
+
+
+def _nms_of(graph: OnnxModel, profile: Profile) -> NmsState:
+    """Whether a model needs the NMS that it lacks shows only in a run, which ONNX Runtime may not manage."""
+    nms = nms_in_graph(graph)
+    if nms.status == "missing":
+        with suppress(DeploytoolError):
+            return survey(graph, replace(choose_shape(graph, None), dims=profile.opt), None).nms
+    return nms
 
 
 def _profile(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import onnx
@@ -21,13 +20,13 @@ from deploytool.heads.probe import probe_tensor
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import BOX_CHANNELS, Head
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
 from deploytool.spec.tensors import Precision, bracketed
 from deploytool.spec.tolerances import LAST_BITS, TOLERANCES
 
 CROWD = 400
 WOKEN_ANCHORS = 50
-STEADY_SHARE = 0.9
+STEADY_SHARE, STEADY_IN_A_STRETCH, STRETCHES = 0.9, 0.3, 100
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
 
@@ -62,6 +61,31 @@ def check_postprocessing(alone: Spliced) -> int:
     )
 
 
+def check_halved(network: Model, halved: Model, head: Head, dims: tuple[int, ...]) -> None:
+    """Both have the head as their only output."""
+    before, after = (
+        decode_batch(each.run(probe_tensor(dims))[each.outputs[0].name], head) for each in (network, halved)
+    )
+    if not all(
+        _same_head(*pair, network.precision, halved.precision) for pair in zip(before, after, strict=True)
+    ):
+        raise CheckFailedError(
+            f"in half precision, '{network.label}' gives another head", hint="leave --precision out"
+        )
+
+
+def follows_contract(tail: OnnxModel, head: Head, spec: Suppression) -> bool:
+    """Whether a model's post-processing, cut out, gives the reference's boxes on a crowd."""
+    padding = [(0, 0)] * 3
+    padding[3 - head.channel_axis] = (0, TENSORRT_TOPK_LIMIT)  # a fixed TopK needs that many anchors
+    raw = np.pad(_crowded_head(head, spec.conf), padding)
+    try:
+        _require_reference_boxes(tail.run(raw), raw, Spliced(tail.proto, head, spec, ""))
+    except (CheckFailedError, InputError):
+        return False
+    return True
+
+
 def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
     model = onnx.ModelProto()
     model.CopyFrom(spliced.model)
@@ -73,7 +97,8 @@ def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
 
 def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Floats, hint: str) -> Outputs:
     expected = source.run(tensor)
-    problem = f"on an input of {bracketed(tensor.shape)}, the ONNX model differs from '{source.label}'"
+    at = bracketed(tensor.shape)
+    problem = f"on an input of {at}, the {result.precision} ONNX model differs from '{source.label}'"
     try:
         outputs = result.run(tensor)
     except InputError as error:
@@ -81,21 +106,23 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
     actual = outputs[spliced.head_tensor]
     for raw in (each for each in expected.values() if each.shape == actual.shape):
         images = zip(decode_batch(raw, spliced.head), decode_batch(actual, spliced.head), strict=True)
-        if all(_same_head(*pair, result.precision) for pair in images):
+        if all(_same_head(*pair, source.precision, result.precision) for pair in images):
             return outputs
     raise CheckFailedError(problem, hint=hint)
 
 
-def _same_head(expected: Anchors, actual: Anchors, precision: Precision | None) -> bool:
+def _same_head(expected: Anchors, actual: Anchors, was: Precision | None, now: Precision | None) -> bool:
     # This looks for a broken conversion. `verify` holds detections to tighter limits.
-    tolerances = TOLERANCES["fp16" if precision == "fp32" else "int8"]
-    same: Any = np.isclose(
-        actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True
-    ).all(1)
-    finite = np.isfinite(expected.boxes_xyxy).all(1)
-    same[finite] &= close_boxes(expected.boxes_xyxy[finite], actual.boxes_xyxy[finite], tolerances)
+    tolerances = TOLERANCES["fp16" if now == "fp32" else "int8"]
+    scores = np.isclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True)
+    boxes = close_boxes(expected.boxes_xyxy, actual.boxes_xyxy, tolerances)
+    same = np.asarray(scores.all(1) & (boxes | ~np.isfinite(expected.boxes_xyxy).all(1)))
+    if now == was:
+        return bool(same.all())
     # A probe is unlike any photo, and rounding can move a few of its anchors a long way.
-    return bool(same.mean() >= (1 if precision == "fp32" else STEADY_SHARE))
+    # But anchors lie level by level, and the level that finds large objects is a small part of them.
+    parts = np.array_split(same, min(STRETCHES, len(same)))
+    return bool(same.mean() >= STEADY_SHARE and min(part.mean() for part in parts) >= STEADY_IN_A_STRETCH)
 
 
 def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) -> int:

@@ -24,6 +24,7 @@ REASONS: dict[Reason, str] = {
     "score-threshold": "on the score threshold",
     "iou-threshold": "on the IoU threshold",
     "near-tie": "swapped with a near tie",
+    "class-tie": "between two tied classes",
     "cap": "cut by a cap",
     "real": "real",
 }

@@ -66,6 +66,10 @@ def flatten(value: Any, name: str = "output") -> dict[str, torch.Tensor]:
     return {inner: tensor for outer, part in parts.items() for inner, tensor in flatten(part, outer).items()}
 
 
+def _places(tensors: Mapping[str, torch.Tensor]) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in tensors.values()}
+
+
 def require_device(device: str, label: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise CannotRunError(
@@ -100,6 +104,7 @@ class TorchModel(Model):
             flow=None,
         )
         self.module, self.program, self._device = module if program else module.to(device), program, device
+        self._last_outputs: dict[str, torch.Tensor] = {}
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
         # A copy, because a model may normalise its input in place and other runtimes get it next.
@@ -112,7 +117,13 @@ class TorchModel(Model):
             # Profiling and fusing cost more than they win.
             torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):
-            return {name: value.cpu().numpy().copy() for name, value in flatten(self.module(images)).items()}
+            outputs = {name: value.cpu() for name, value in flatten(self.module(images)).items()}
+            # Only a model that writes into the same buffer each time needs its outputs copied.
+            earlier, self._last_outputs = self._last_outputs, outputs
+            reused = not earlier or not _places(earlier).isdisjoint(_places(outputs))
+            return {
+                name: value.numpy().copy() if reused else value.numpy() for name, value in outputs.items()
+            }
 
     def assume(self, batch: int | None, channels: int | None) -> None:
         if self.program is None:

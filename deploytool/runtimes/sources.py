@@ -131,7 +131,8 @@ def _open_archive(label: str, path: Path, device: str) -> Model:
         raise InputError(f"'{path}' is cut short or damaged", hint="save or download it again") from error
     if "recording.json" in members:
         raise InputError(
-            f"'{path}' is a recording, which holds no model", hint="verify or predict, with no prefix"
+            f"'{path}' is a recording, which holds no model",
+            hint="deploytool verify or predict, which take it as it is",
         )
     scripted = "constants.pkl" in members
     if not scripted and not members & {"archive_format", "serialized_exported_program.json"}:

@@ -74,5 +74,6 @@ class EngineContract(Frozen):
     profile: Profile
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    nms: dict[str, bool | float | str] | None  # the settings that the graph showed; None if it had no NMS
+    nms_status: Literal["missing", "present", "not-needed"]
+    nms_settings: dict[str, bool | float | str]  # as the graph showed them
     metadata: dict[str, str]

@@ -13,7 +13,7 @@ from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import candidates, postprocess, suppress
 from deploytool.parity.diagnosis.sample import Case, Theory, differences
 from deploytool.parity.results import Cause, Observed
-from deploytool.spec.frozen import flag
+from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.suppression import Method, Suppression
 from deploytool.spec.tolerances import Tolerances
 
@@ -149,7 +149,10 @@ class Suspects:
     def _with(self, code: str, message: str, **changes: Any) -> Theory:
         spec = self._spec.model_copy(update=changes)
         value = next((each for each in changes.values() if type(each) in (int, float)), None)
-        cause = Cause(code, message, f"export it again with the settings that you expect; {REPLACE}", value)
+        intended = as_flags({name: each for name, each in changes.items() if each != ()})
+        cause = Cause(
+            code, message, REPLACE + (f"; if it is intended, give {intended}" if intended else ""), value
+        )
         return replace(self._by(cause, lambda head: postprocess(head, spec)), spec=spec)
 
     def _by(self, cause: Cause, boxes_of: Callable[[Anchors], Detections]) -> Theory:

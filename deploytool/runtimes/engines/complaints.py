@@ -40,6 +40,8 @@ def explain(outcome: Outcome, job: Job, label: str) -> DeploytoolError:
     if outcome.hint:
         return (InputError if outcome.bad_input else CannotRunError)(*outcome.errors, hint=outcome.hint)
     problem = f"{PRODUCTS[job.backend]} {outcome.version} cannot build '{label}'"
+    if outcome.version.startswith("8."):
+        problem += ", and on TensorRT 8 --target efficientnms is the safest"
     lines = list(filter(None, dict.fromkeys(map(without_noise, outcome.errors))))
     for pattern, cause, hint in CAUSES:
         if telling := [line for line in lines if re.search(pattern, line, re.IGNORECASE)]:

@@ -15,10 +15,9 @@ from deploytool.graph.strip import without_postprocessing
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import Backend
-from deploytool.spec.frozen import as_flags
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import Precision
+from deploytool.spec.tensors import OUTPUT_NAMES, Precision
 
 # The first is the one to lower to. TensorRT-RTX has no NMS layer and no plugins.
 BUILDABLE: dict[Backend, tuple[Target, ...]] = {
@@ -60,35 +59,44 @@ def prepare(
 def _lowered_again(source: OnnxModel, contract: Contract) -> onnx.ModelProto:
     spec = contract.suppression
     if spec.max_candidates > TENSORRT_TOPK_LIMIT:
-        raise _export_again(
-            source, contract, f"has more candidates than TensorRT's limit of {TENSORRT_TOPK_LIMIT}"
-        )
+        reason = f"it has more candidates than TensorRT's limit of {TENSORRT_TOPK_LIMIT}"
+        raise export_again(source, contract, reason)
     network = without_postprocessing(source.proto)
     found = find_nms(source.flow, source.outputs)
     # The contract would silently undo an edit of the graph.
-    if network is None or any(any(differences(node.settings, spec)) for node in found if node.final):
-        raise _export_again(source, contract, "or its contract was edited after the export")
+    if (
+        network is None
+        or any(any(differences(node.settings, spec)) for node in found if node.final)
+        or tuple(output.name for output in source.outputs) != OUTPUT_NAMES
+        or source.outputs[1].shape[1:] != (spec.max_det, 4)
+    ):
+        raise export_again(source, contract)
     (head,) = describe(network.graph.output)
     anchors = head.shape[3 - contract.head.channel_axis] if len(head.shape) == 3 else None
     # Exporters leave stale sizes behind, so only a fixed image makes the number of anchors certain.
-    fixed = isinstance(anchors, int) and all(isinstance(size, int) for size in source.input.shape[1:])
+    fixed = all(isinstance(size, int) for size in source.input.shape[1:])
     facts = HeadFacts(contract.head, anchors if fixed and isinstance(anchors, int) else None)
     model = splice(network, head.name, facts, contract.target, spec).model
     embed_contract(model, contract)
     return model
 
 
-def _export_again(source: OnnxModel, contract: Contract, reason: str) -> InputError:
-    spec = contract.suppression
-    settings = {
-        "target": contract.target,
-        "head": contract.head.name,
-        "preprocess": contract.preprocess.preset,
-        "input_shape": contract.input_size and (contract.input_size,),
-        **spec.in_effect(),
-        "max_candidates": min(spec.max_candidates, TENSORRT_TOPK_LIMIT),
-    }
+def export_again(
+    source: OnnxModel, contract: Contract, reason: str = "it or its contract was edited after the export"
+) -> InputError:
+    path, target = source.files[0], contract.target
+    words = [
+        "deploytool",
+        "export",
+        str(path),
+        "-o",
+        str(path.with_stem(f"{path.stem}-{target}")),
+        "--replace",
+    ]
+    cap = f" --max-candidates {TENSORRT_TOPK_LIMIT}" * (
+        contract.suppression.max_candidates > TENSORRT_TOPK_LIMIT
+    )
     return InputError(
-        f"cannot lower '{source.label}' again for --target {contract.target}: it {reason}",
-        hint=f"deploytool export SOURCE -o {shlex.quote(str(source.files[0]))} {as_flags(settings)}",
+        f"cannot lower '{source.label}' again for --target {target}: {reason}",
+        hint=f"{shlex.join(words)} --target {target}{cap}",
     )
