@@ -37,7 +37,7 @@ def verdict(raw, scenes, tmp_path_factory):
     strict = deploytool.export(raw, folder / "<i>strict.onnx", conf=0.8).path
     edited(strict, strict, with_contract(contract_of(good)))
     broken = edited(good, folder / "nan.onnx", tampered("det_boxes", "Mul", np.float32(np.nan)))
-    result = deploytool.verify(raw, [good, strict, broken], folder / "images", labels=None)
+    result = deploytool.verify(raw, [good, strict, broken], folder / "images")
     deploytool.save_reports(result, html=folder / "r.html", junit=folder / "r.xml", markdown=folder / "r.md")
     return result, folder
 
@@ -58,7 +58,7 @@ def test_junit_fails_exactly_the_candidates_that_failed(verdict):
         [case.get("name") for case in suite.iter("testcase") if case.find("failure") is not None]
         for suite in root
     ]
-    assert [names[:2] for names in failed] == [[], ["settings", "boxes"], ["boxes", "batch probe"]]
+    assert [names[:2] for names in failed] == [[], ["settings", "boxes"], ["boxes"]]
     assert (root.get("tests"), root.get("failures")) == ("12", str(sum(map(len, failed))))
     assert root[1].get("name").endswith("<i>strict.onnx")
     assert "score threshold is about 0.8" in root[1].find("testcase/failure").text

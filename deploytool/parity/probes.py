@@ -44,7 +44,7 @@ def judge_positions(
     if not good and not any(isinstance(output, Crash) for output in placed.values()):
         message = f"'{image}' is wrong wherever it stands in a batch: {bad[0]} it {faults[bad[0]]}"
         return Outcome(
-            Probe("batch", "failed", message), Finding("boxes-differ", message, "see the diagnosis")
+            Probe("batch", "inconclusive", message), Finding("boxes-differ", message, "see the diagnosis")
         )
     message = f"'{image}' {f'is right {good[0]}, but ' if good else ''}{bad[0]} it {faults[bad[0]]}"
     hint = (

@@ -98,7 +98,7 @@ class Distributions:
 @dataclass(frozen=True)
 class Probe:
     name: Literal["blank", "batch"]
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "failed", "skipped", "inconclusive"]
     detail: str
 
 

@@ -21,9 +21,10 @@ from deploytool.reports.text import show, table
 from deploytool.spec.preprocess import PRESETS
 
 PEAK = """
-import resource, sys, deploytool
+import sys, deploytool
+from benchmarks.memory import megabytes
 assert deploytool.verify(*sys.argv[1:]).passed
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(megabytes("VmHWM"))
 """
 
 
@@ -37,6 +38,12 @@ def bare(scripted: Path, exported: Path, batches: list[np.typing.NDArray[np.floa
     session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
     for batch in batches:
         session.run(None, {"images": batch})
+
+
+def tensors(images: Path) -> list[np.typing.NDArray[np.float32]]:
+    return [
+        batch.tensor for batch in stream(find_images(images), (640, 640), PRESETS["yolo"], FREE_BATCH, None)
+    ]
 
 
 def gate(
@@ -63,7 +70,7 @@ def peak_megabytes(model: Path, exported: Path, images: Path, count: int, folder
     linked.mkdir()
     for index in range(count):
         (linked / f"{index}.jpg").symlink_to(files[index % len(files)].path)
-    return int(subprocess.check_output([sys.executable, "-c", PEAK, model, exported, linked])) / 1024
+    return float(subprocess.check_output([sys.executable, "-c", PEAK, model, exported, linked]))
 
 
 @click.command()
@@ -79,12 +86,8 @@ def main(model: Path, images: Path, repeats: int, memory: bool) -> None:
         exported = deploytool.export(model, folder / "out.onnx").path
         wrong = deploytool.export(model, folder / "wrong.onnx", conf=0.28).path
         peaks = [peak_megabytes(model, exported, images, count, folder) for count in (200, 2000) if memory]
-        batches = [
-            batch.tensor
-            for batch in stream(find_images(images), (640, 640), PRESETS["yolo"], FREE_BATCH, None)
-        ]
         contenders: dict[str, Callable[[], None]] = {
-            "bare inference": partial(bare, scripted, exported, batches),
+            "bare inference": partial(bare, scripted, exported, tensors(images)),
             "verify": partial(gate, scripted, exported, images),
             "verify that fails, with a diagnosis": partial(gate, scripted, wrong, images, passes=False),
             "the same, with its HTML page": partial(
