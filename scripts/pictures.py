@@ -1,13 +1,10 @@
 """Makes the pictures in docs/ again: `.venv/bin/python -m scripts.pictures`."""
 
-import contextlib
-import shutil
 import tempfile
 from pathlib import Path
 
 import cv2
 import numpy as np
-from playwright.sync_api import sync_playwright
 
 import deploytool
 from deploytool.data.images import Pixels, read_bgr
@@ -42,21 +39,6 @@ def save(name: str, pixels: Pixels) -> None:
     cv2.imwrite(f"docs/{name}.jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 75])
 
 
-def report(scenes: Path) -> None:
-    """Of a candidate with another threshold than the one that is expected."""
-    source = Options(weights=WEIGHTS, input_shape=[256], names=NAMES)
-    shutil.copytree("models", scenes / "models")
-    with contextlib.chdir(scenes), sync_playwright() as playwright:
-        deploytool.export(DETECTOR, "out.onnx", **source | Options(conf=0.7))
-        verdict = deploytool.verify(DETECTOR, "out.onnx", "0000[0-5]?.png", **source | Options(conf=0.25))
-        deploytool.save_reports(verdict, html="report.html")
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 900, "height": 1690})
-        page.goto((scenes / "report.html").as_uri())
-        page.screenshot(path="report.png")
-    save("report", read_bgr(scenes / "report.png"))
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scenes = Path(temporary)
@@ -70,7 +52,6 @@ def main() -> None:
                 np.pad(captioned(pixels, title, boxes), ((0, 0), (4, 4), (0, 0)), constant_values=255)
             )
         save("methods", np.vstack([np.hstack(panels[:2]), np.hstack(panels[2:])]))
-        report(scenes)
 
 
 if __name__ == "__main__":
