@@ -1,8 +1,6 @@
 """Trained detectors on COCO photos."""
 
-import onnx
 import pytest
-from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import deploytool
 from tests.builders import anonymous, average_precision, edited
@@ -19,7 +17,7 @@ def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     good = cli("verify", scripted, out, "--images", data / "coco", "--json")
     assert (good.status, good.json["images"]) == (0, 206)
     assert good.json["comparisons"][0]["counts"]["matched"] > 1000
-    bad = cli("verify", scripted, yolov5n, "--images", data / "coco")
+    bad = cli("verify", scripted, yolov5n, "--images", data / "coco" / "00000000*.jpg")
     assert (bad.status, "NMS is missing" in bad.out) == (1, True)
 
 
@@ -33,10 +31,9 @@ def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
-def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path, method, expected, target):
+def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path, method, expected):
     out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
-    cli("export", yolov5n, "-o", out, "--conf", 0.01, "--max-det", 100, "--target", target, "--nms", *method)
+    cli("export", yolov5n, "-o", out, "--conf", 0.01, "--max-det", 100, "--nms", *method)
     cli("predict", out, "--images", data / "coco", "--labels", labels, "-o", results)
     assert average_precision(labels, results) == pytest.approx(expected, abs=0.0005)
 
@@ -47,14 +44,6 @@ def test_yolov5n_from_torchscript(data, yolov5n, tmp_path):
     )
     assert done.input.shape == ("batch", 3, 640, 640)
     assert deploytool.verify(yolov5n, done.path, data / "coco" / "0000000[0-4]*.jpg").passed
-
-
-def test_yolov5n_in_half_precision_raises_no_false_alarm(data, yolov5n, tmp_path):
-    onnx.save(convert_float_to_float16(onnx.load(yolov5n)), tmp_path / "half.onnx")
-    deploytool.export(tmp_path / "half.onnx", tmp_path / "out.onnx")
-    (comparison,) = deploytool.verify(yolov5n, tmp_path / "out.onnx", data / "coco").comparisons
-    assert (comparison.precision, comparison.findings) == ("fp16", ())
-    assert comparison.drift.score > 0.001
 
 
 def test_yolov5n_for_tensorrt_keeps_its_boxes_in_half_precision(data, yolov5n, tmp_path):

@@ -71,13 +71,16 @@ def test_efficientnms_on_ort_trt(raw, scenes, tmp_path):
     assert (comparison.passed, comparison.candidate.emulated) == (True, False)
 
 
-def test_a_model_may_set_tf32_its_own_way(raw, exported, scenes, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    assert deploytool.verify(FACTORY, exported, scenes, weights=WEIGHTS).passed
-    with pytorch._without_tf32():
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
-    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+def test_a_model_may_set_tf32_its_own_way(exported, scenes):
+    cudnn = torch.backends.cudnn
+    cudnn.rnn.fp32_precision = "ieee"  # after which PyTorch refuses to read its older, single flag
+    try:
+        assert deploytool.verify(FACTORY, exported, scenes, weights=WEIGHTS).passed
+        with pytorch._without_tf32():
+            assert cudnn.conv.fp32_precision == "ieee"
+        assert cudnn.conv.fp32_precision == "tf32"
+    finally:
+        cudnn.rnn.fp32_precision = "tf32"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
