@@ -138,7 +138,7 @@ def test_options_in_combination(target):
 @every_option
 def test_each_option_on_real_heads(real_heads, options, method, target):
     spec = Suppression(nms=method, **options | {"conf": 0.01})
-    heads = real_heads[:2] if target == "kernel" else real_heads
+    heads = real_heads[2:4] if target == "kernel" else real_heads
     assert sum(assert_conforms(heads, head_of(YOLOV5, 80), spec, target, fixed=True)) > 2
 
 
