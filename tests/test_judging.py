@@ -10,6 +10,7 @@ from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import postprocess
 from deploytool.boxes.validity import is_valid_suppression
 from deploytool.parity.judging import Judge
+from deploytool.parity.tally import Tally
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES
 from tests.heads import head_of, lay_out, raw_heads, single, specs
@@ -148,3 +149,11 @@ def test_two_anchors_on_one_object_are_not_confused():
     # The second anchor's box has drifted onto the first's, and the third has dropped out.
     output = detections((40.1, 40, 60.1, 60, 0.502, 0), (40, 40, 60, 60, 0.5, 2))
     assert is_valid_suppression(output, anchors, spec, FP16)
+
+
+@pytest.mark.parametrize(("share", "findings"), [(0.01, []), (0, ["too-many-excuses"])])
+def test_a_few_boxes_are_excused_unless_none_may_be(share, findings):
+    spec = Suppression()
+    tally = Tally(spec)
+    tally.add(Judge(spec, FP16)(detections(FAR, (0, 0, 50, 50, 0.255, 0)), detections(FAR), None))
+    assert [finding.code for finding in tally.findings(share, proven=False)] == findings

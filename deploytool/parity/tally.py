@@ -71,7 +71,7 @@ class Tally:
                 "boxes-differ", message, "see the diagnosis, and the worst images in an --html report"
             )
             return
-        budget = max(FEWEST_EXCUSES, math.floor(excused_share * counts.reference))
+        budget = max(FEWEST_EXCUSES if excused_share else 0, math.floor(excused_share * counts.reference))
         # A class that is always taken for another, or always moved, would hide in the budget of the whole.
         unsteady = [
             kind for kind, tied in self._tied_by_class.items() if tied > max(1, self._matched_by_class[kind])

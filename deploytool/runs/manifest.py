@@ -34,7 +34,7 @@ class StoredImage(Frozen):
 class Manifest(Frozen):
     format_version: Literal[1] = 1
     model: Facts
-    model_files: dict[str, str]  # hashes, by path from the recording's folder
+    source_files: dict[str, str]  # hashes, by path from the recording's folder
     preprocess: Preprocess
     score_floor: float
     makers_suppression: Suppression | None

@@ -115,7 +115,7 @@ class _Writer:
         folder = path.resolve().parent
         return Manifest(
             model=subject.facts,
-            model_files={
+            source_files={
                 Path(os.path.relpath(file.absolute(), folder)).as_posix(): sha256([file])
                 for file in subject.files
                 if file.absolute().drive == folder.drive

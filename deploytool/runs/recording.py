@@ -66,7 +66,7 @@ class Recording(Subject):
 
     def require_current_model(self) -> None:
         """On another machine the model is absent, and cannot be checked."""
-        for name, digest in self.manifest.model_files.items():
+        for name, digest in self.manifest.source_files.items():
             file = self.files[0].resolve().parent / name
             if file.is_file() and sha256([file]) != digest:
                 raise InputError(f"'{self.label}' is stale: '{name}' has changed since", hint=RECORD_AGAIN)
