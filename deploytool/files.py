@@ -11,6 +11,7 @@ from typing import BinaryIO
 from deploytool.errors import InputError
 
 PathLike = str | os.PathLike[str]
+MODEL_SUFFIXES = (".onnx", ".engine", ".plan", ".trt", ".pt", ".pt2", ".pth", ".torchscript", ".safetensors")
 
 
 @contextmanager
@@ -57,6 +58,12 @@ def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None
     for output in outputs:
         if output.exists() and identity(output) in protected:
             raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
+
+
+def spare_models(output: Path) -> None:
+    """For what is no model. One `output` in a config file reaches every command."""
+    if output.suffix.lower() in MODEL_SUFFIXES:
+        raise InputError(f"'{output}' is a name for a model, and this is none", hint="another path for -o")
 
 
 def require_writable(path: Path) -> None:

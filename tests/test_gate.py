@@ -2,17 +2,34 @@
 
 import json
 
+import numpy as np
 import onnx
 import onnx.inliner
 import pytest
 import torch
 
 import deploytool
+from deploytool.boxes.detections import Detections
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import embed_contract
+from deploytool.heads.settings import settle
+from deploytool.parity.limits import broken_limits
+from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.contract import Contract
+from deploytool.spec.frozen import flag
+from deploytool.spec.options import parse_options
+from deploytool.spec.tolerances import TOLERANCES
 from tests import faults
-from tests.builders import Then, average_precision, contract_of, edited, to_onnx, with_batch, with_metadata
+from tests.builders import (
+    Then,
+    average_precision,
+    contract_of,
+    edited,
+    to_onnx,
+    with_batch,
+    with_contract,
+    with_metadata,
+)
 from tests.heads import head_of
 
 
@@ -35,7 +52,7 @@ def outcome(*arguments, **options):
 
 @pytest.mark.parametrize("recorded", [False, True])
 def test_one_image_is_enough_to_find_an_unrolled_batch(raw, scenes, planted, recorded, tmp_path):
-    model, image = planted(faults.planted(head=faults.first_images(3))), scenes / "000002.png"
+    model, image = planted(faults.planted(head=faults.first_images(4))), scenes / "000002.png"
     if recorded:
         model = deploytool.record(model, image, tmp_path / "m.rec").path
     assert outcome(raw, model, image) == ({"batch-dependent"}, ["batch-position"])
@@ -84,6 +101,43 @@ def test_no_nms_does_not_pass_on_images_that_need_none(exported, scenes, planted
     assert outcome(sparse, model, scenes)[0] == {"nms-missing"}
 
 
+@pytest.mark.parametrize("fault", [{"conf": 0.02}, {"iou": 0.95}, {"max_det": 300}], ids=str)
+def test_a_fault_that_both_sides_share_is_shown_by_the_boxes(raw, scenes, fault, tmp_path):
+
+    stated = {"conf": 0.8, "iou": 0.45, "max_det": 12}
+    honest = deploytool.export(raw, tmp_path / "honest.onnx", target="portable", **stated).path
+    twin = deploytool.export(raw, tmp_path / "twin.onnx", **stated).path
+    assert outcome(honest, twin, scenes) == (set(), [])
+    both = [
+        edited(path, path, with_contract(contract_of(honest)))
+        for path in (
+            deploytool.export(raw, tmp_path / f"{target}.onnx", target=target, **stated | fault).path
+            for target in ("portable", "onnxruntime")
+        )
+    ]
+    (comparison,) = deploytool.verify(*both, scenes).comparisons
+    (broken,) = (each.message for each in comparison.findings if each.code == "limit-broken")
+    assert (comparison.counts.differing_images, broken.split()[0]) == (0, flag(*fault))
+
+
+def test_boxes_that_were_clipped_may_overlap_more(exported):
+    def broken(*boxes):
+        found = Detections(np.array(boxes, np.float32), np.float32([0.9, 0.8]), np.zeros(2, np.intp))
+        return [name for name, _ in broken_limits(found, settings, TOLERANCES["fp32"], (200, 300))]
+
+    contract = Contract.model_validate(contract_of(exported))
+    settings = settle(parse_options({}), OnnxModel.load(exported), contract.head, contract, [])
+    assert broken((250, 10, 300, 50), (255, 10, 300, 50)) == []
+    assert broken((240, 10, 290, 50), (245, 10, 290, 50)) == ["iou"]
+
+
+def test_final_boxes_with_other_settings_do_not_blame_the_network(raw, exported, scenes, tmp_path):
+    strict = deploytool.export(raw, tmp_path / "strict.onnx", conf=0.8).path
+    (comparison,) = deploytool.verify(exported, strict, scenes).comparisons
+    assert [each.message for each in comparison.diagnosis] == ["the reference has --conf 0.25, not 0.8"]
+    assert "network" not in comparison.fault_in
+
+
 def test_each_tolerance_can_be_overridden(cli, raw, scenes, planted):
     def status(*flags):
         return cli("verify", raw, model, "--images", scenes, *flags).status
@@ -127,6 +181,8 @@ def test_labels_that_do_not_fit(cli, raw, exported, scenes, tmp_path):
 
     labels = json.loads((scenes / "instances.json").read_text())
     assert verify(annotations=[]).refused("no boxes on these images")
+    assert verify(categories=[each | {"id": 1} for each in labels["categories"]]).refused("same id")
+    assert verify(annotations=[each | {"iscrowd": None} for each in labels["annotations"]]).status == 0
     assert verify(images=labels["images"][1:]).refused("no entry")
     assert verify("--max-ap-drop", 5).refused("from 0 to 1")
     normalised = verify(annotations=[each | {"bbox": [0.1] * 4} for each in labels["annotations"]])

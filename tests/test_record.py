@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -97,6 +98,44 @@ def test_a_model_that_changed_since_makes_its_recording_stale(cli, recordings, r
     assert cli("verify", recordings[0], recording).status == 0
     deploytool.export(raw, model, iou=0.9)
     assert cli("verify", recordings[0], recording).refused("stale", "../out.onnx")
+    assert "may have changed" not in cli("verify", *recordings).out
+    model.unlink()
+    assert "may have changed" in cli("verify", recordings[0], recording).out
+
+
+def test_a_module_that_the_factory_imports_makes_it_stale(cli, exported, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    layers = shutil.copy(FACTORY.rpartition(":")[0], tmp_path / "imported_layers.py")
+    (tmp_path / "make.py").write_text("from imported_layers import Detector")
+    deploytool.record(
+        f"{tmp_path}/make.py:Detector", scenes, tmp_path / "r", weights=WEIGHTS, input_shape=[256]
+    )
+    gate = ["verify", tmp_path / "r", exported, "--images", scenes]
+    assert cli(*gate).status == 0
+    layers.write_text("")
+    assert cli(*gate).refused("stale", "imported_layers.py")
+
+
+def test_an_emulated_run_stays_emulated(cli, recordings, raw, scenes, tmp_path):
+    model = deploytool.export(raw, tmp_path / "m.onnx", target="efficientnms").path
+    recording = deploytool.record(model, scenes, tmp_path / "r", allow_emulated=True).path
+    assert cli("verify", recordings[0], recording).refused("--allow-emulated", status=3)
+    assert cli("verify", recordings[0], recording, "--allow-emulated").status == 0
+
+
+@pytest.mark.parametrize("command", ["record", "predict"])
+def test_an_output_meant_for_export_is_not_overwritten(cli, raw, scenes, command, tmp_path):
+    model = shutil.copy(raw, tmp_path / "out.onnx")
+    (tmp_path / "all.toml").write_text('output = "out.onnx"\nformat = "coco"')
+    assert cli(command, raw, "--images", scenes, "--config", tmp_path / "all.toml").refused("for a model")
+    assert model.read_bytes() == raw.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_an_image_whose_name_is_not_utf8(cli, raw, exported, scenes, tmp_path):
+    image = shutil.copy(scenes / "000002.png", tmp_path / "caf\udce9.png")
+    recording = deploytool.record(raw, image, tmp_path / "r").path
+    assert deploytool.verify(recording, exported, image).passed
 
 
 def test_a_model_is_not_compared_with_its_own_recording(cli, recordings, exported, scenes, tmp_path):
@@ -115,6 +154,7 @@ def test_what_a_recording_cannot_serve(cli, recordings, raw, exported, scenes, t
     )
     assert verify(recordings[1], "--input-shape", 320).refused("--input-shape 320,320")
     assert cli("verify", recordings[0], exported).refused("--images")
+    assert cli("verify", recordings[0], tmp_path / "typo.rec").refused("No such file")
     assert cli("export", recordings[0], "-o", tmp_path / "m.onnx").refused("is a recording")
     assert cli("record", recordings[0], "--images", scenes, "-o", tmp_path / "r").refused("already")
     assert cli("record", raw, "--images", scenes, "-o", raw).refused("overwrite an input")

@@ -137,6 +137,40 @@ def test_a_foreign_nms_comes_off_and_its_settings_stay(
     np.testing.assert_allclose(stripped, head_of(heads["v5" if head == "v5" else "v8"]), atol=1e-4)
 
 
+def filtered(condition):
+    return f"{V8} {condition} passed = Where(mask, scores, nothing)" + best_class(
+        limits=", i50, iou, low_conf"
+    ).replace("(scores)", "(passed)")
+
+
+# Each keeps scores from 0.3 on. The second value is whether the graph alone shows that.
+FILTERS = {
+    "before": (filtered("mask = GreaterOrEqual(scores, conf)"), True),
+    "turned round": (filtered("mask = Less(conf, scores)"), True),
+    "beside one on size": (
+        filtered(
+            """side = ReduceMin <axes = [2]> (size)  large = Greater(side, half)
+            sure = Greater(scores, conf)  mask = And(large, sure)"""
+        ),
+        False,
+    ),
+    "after": (
+        f"{V8} {best_class(limits=', i50, iou, low_conf')}".replace("table =", "every =")
+        + """ last = Gather <axis = 1> (every, s6)  sure = Greater(last, conf)
+            table = Compress <axis = 0> (every, sure)""",
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "shown"), FILTERS.values(), ids=FILTERS)
+def test_the_score_threshold_is_the_one_that_acts(raw, scenes, out, tmp_path, text, shown):
+    tail = with_tail(TABLE, text, offset=4096.0, low_conf=0.05, nothing=0.0, s6=6)
+    source = edited(raw, tmp_path / "m.onnx", tail)
+    assert deploytool.inspect(source).nms.settings.get("conf") == (0.3 if shown else None)
+    assert deploytool.export(source, out, replace=True).contract.suppression.conf == 0.3
+
+
 def test_the_conversion_stays_with_the_network(cli, heads, raw, scenes, out, tmp_path):
     notes = with_metadata(author="Ultralytics", args="{'batch': 1, 'nms': True}")
     source = edited(heads["corners"], tmp_path / "m.onnx", *FOREIGN["corners"][1], notes)

@@ -32,7 +32,7 @@ def verdict(raw, scenes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     (folder / "images").mkdir()
     for index, image in enumerate(sorted(scenes.glob("*.png"))):
-        shutil.copy(image, folder / "images" / f"<b>{index} & é|_x_.png")
+        shutil.copy(image, folder / "images" / f"<b>{index} & é\x01|_x_.png")
     good = deploytool.export(raw, folder / "good.onnx", names=NAMES).path
     strict = deploytool.export(raw, folder / "<i>strict.onnx", conf=0.8).path
     edited(strict, strict, with_contract(contract_of(good)))
@@ -71,7 +71,9 @@ def test_markdown_keeps_names_as_text(verdict):
     assert not any(token.type == "html_block" for token in tokens)
     text = "".join(each.content for each in inline)
     assert text.startswith("FAIL: 2 of 3")
-    assert all(phrase in text for phrase in ("<i>strict.onnx", "& é|_x_.png", "score threshold is about 0.8"))
+    assert all(
+        phrase in text for phrase in ("<i>strict.onnx", "& é\\x01|_x_.png", "score threshold is about 0.8")
+    )
     assert any(name in text for name in NAMES[:2])
     assert not any("@" in each.content or "://" in each.content for each in inline if each.type == "text")
 

@@ -138,7 +138,7 @@ def test_a_candidate_that_serves_only_the_first_image_of_a_batch(cli, raw, scene
     )
     arguments = ["verify", raw, tmp_path / "out.onnx", "--images", scenes, "--json"]
     assert codes(cli(*arguments)) == {"boxes-differ", "batch-dependent"}
-    assert cli(*arguments, "--input-shape", "1,3,256,256").status == 0
+    assert codes(cli(*arguments, "--input-shape", "1,3,256,256")) == {"batch-dependent"}
 
 
 def test_without_a_contract_the_graph_gives_the_settings(cli, raw, scenes, tmp_path):

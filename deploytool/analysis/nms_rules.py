@@ -3,10 +3,9 @@
 from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
 from deploytool.graph.audit import is_nms
 from deploytool.graph.caps import cap_per_image, own_cap
+from deploytool.graph.filters import COMPARISONS
 from deploytool.graph.flow import KEEPS_VALUES, Flow, Step
 from deploytool.spec.suppression import MOST_BOXES
-
-COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def _no_score_threshold(model: Audited) -> Faults:

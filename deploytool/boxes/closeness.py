@@ -16,6 +16,11 @@ def corner_slack(boxes: Floats, tolerances: Tolerances) -> Floats:
     return np.asarray(tolerances.box_px + tolerances.box_share * np.abs(np.tile(sides(boxes), 2)))
 
 
+def overlap_slack(boxes: Floats, tolerances: Tolerances) -> Floats:
+    """The same shift of a corner moves a small box's overlaps further than a large one's."""
+    return np.asarray(tolerances.iou + tolerances.box_px / 3 / np.maximum(sides(boxes).min(1), 1))
+
+
 def close_boxes(expected: Floats, actual: Floats, tolerances: Tolerances) -> Mask:
     with np.errstate(all="ignore"):
         return np.asarray((np.abs(expected - actual) <= corner_slack(expected, tolerances)).all(-1))

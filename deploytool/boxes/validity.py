@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, score_slack
+from deploytool.boxes.closeness import close_boxes, overlap_slack, score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, area, iou, sides
 from deploytool.boxes.suppress import decay, groups, offers
@@ -99,8 +99,7 @@ def decay_range(
     if spec.small_box is not None:
         limits = (spec.small_box - tolerances.box_px, spec.small_box + tolerances.box_px)
         variants = [spec.model_copy(update={"small_box": limit}) for limit in limits]
-    # The same shift of a corner moves a small box's overlaps further than a large one's.
-    drift = tolerances.iou + tolerances.box_px / 3 / np.maximum(sides(others).min(1), 1)
+    drift = overlap_slack(others, tolerances)
     overlap = iou(box, others, spec.pixel_offset)
     extremes = np.clip(overlap - drift, 0, 1), np.minimum(overlap + drift, 1)
     factors = [decay(box, others, each, extreme) for each in variants for extreme in extremes]

@@ -27,7 +27,7 @@ class GroundTruth:
                 "category_id": self._categories[str(each.category_id)],
                 "bbox": list(each.bbox),
                 "area": each.bbox[2] * each.bbox[3],
-                "iscrowd": int(each.iscrowd),
+                "iscrowd": int(bool(each.iscrowd)),
             }
             for place, each in enumerate(labels.annotations, 1)
             if str(each.image_id) in images and str(each.category_id) in self._categories

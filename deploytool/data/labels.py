@@ -29,7 +29,7 @@ class _Annotation(BaseModel):
     image_id: CocoId
     category_id: CocoId
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    iscrowd: bool = False
+    iscrowd: bool | None = None
 
 
 class Labels(BaseModel):
@@ -57,6 +57,8 @@ class Labels(BaseModel):
 
     def category_ids(self, names: Sequence[str] | None, classes: int | None) -> list[CocoId]:
         """By name where the model has names. Otherwise class i is the i-th category by id."""
+        if len({category.id for category in self.categories}) < len(self.categories):
+            raise InputError("the labels give two categories the same id", hint="an id of its own for each")
         if names:
             by_name = {category.name.strip(): category.id for category in self.categories}
             if unknown := [name for name in names if name not in by_name]:

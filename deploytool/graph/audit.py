@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from deploytool.graph.builder import DOMAIN
+from deploytool.graph.filters import score_threshold
 from deploytool.graph.flow import QUANTISED, Flow, Step, as_written
 from deploytool.graph.methods import ATTRIBUTES, FUNCTION_NAMES
 from deploytool.spec.fused import FUSED_NAMES
@@ -134,8 +135,7 @@ def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
         numbers = dict(zip(("iou", "conf"), map(flow.scalar, nms.inputs[3:]), strict=False))
     else:
         return {}
-    if (earlier := _earlier_threshold(flow, nms)) and earlier > (numbers.get("conf") or 0):
-        numbers["conf"] = earlier
+    numbers["conf"] = score_threshold(flow, nms, numbers.get("conf"))
     return {
         "nms": methods.get(nms.op, "hard"),
         **{name: value for name, value in numbers.items() if value is not None},
@@ -156,11 +156,3 @@ def _inclusive(step: Step, attribute: str) -> float | None:
         return None
     below = 0.0 if value < 1e-37 else as_written(np.nextafter(np.float32(value), np.float32(0)))
     return min(value, below, key=lambda each: len(str(each)))
-
-
-def _earlier_threshold(flow: Flow, nms: Step) -> float | None:
-    """Most graphs filter with a comparison first, and PyTorch's NMS has no score threshold of its own."""
-    limits = (
-        flow.scalar(step.inputs[1]) for step in flow.after_the_network(nms.inputs) if step.op == "Greater"
-    )
-    return agreed(limit for limit in limits if limit is not None and 0 < limit < 1)

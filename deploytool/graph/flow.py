@@ -105,6 +105,10 @@ class Flow:
         steps = self._back([tensor], lambda step: () if stop(step) else step.moved)
         return [step for step in steps if not step.moved or stop(step)]
 
+    def lineage(self, tensor: str, onward: Callable[[Step], Iterable[str]]) -> set[str]:
+        """The tensor, and those that it comes from by the inputs that `onward` gives."""
+        return {tensor, *(name for step in self._back([tensor], onward) for name in onward(step))} - {""}
+
     def depends_on_input(self, tensors: Iterable[str], apart_from: Container[str] = ()) -> bool:
         """Whether an input's values reach the tensors by a way that avoids those in `apart_from`."""
         ends = [name for name in tensors if name not in apart_from]

@@ -44,9 +44,10 @@ class Detector:
         if survey.shape.size is None:
             raise not_for_images(self.model)
         self.size = survey.shape.size
-        unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
+        self.unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
         usual = min(
-            1 if unbatched else FREE_BATCH, self.model.profile.max[0] if self.model.profile else FREE_BATCH
+            1 if self.unbatched else FREE_BATCH,
+            self.model.profile.max[0] if self.model.profile else FREE_BATCH,
         )
         self.batch_size = self.model.fixed_batch or survey.shape.given_batch or usual
 

@@ -16,6 +16,7 @@ from deploytool.spec.metadata import read_notes
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
 
+STATED = ("given", "contract", "graph")  # the origins of a setting that someone vouches for
 EXPORT_AGAIN = "export the model again with the settings that you expect"
 
 
@@ -47,7 +48,11 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
 
     lacks_nms = _lacks_nms(model, settings, can_show_it=original.head is not None)
     if lacks_nms:
-        findings = [nms_missing(model.label)]
+        findings = [
+            nms_missing(
+                model.label, certain=bool(model.head) or model.has_nms or settings.suppression.nms == "none"
+            )
+        ]
     else:
         _require_thresholds(model.label, settings)
         findings = [
@@ -62,7 +67,11 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
     return Claims(settings, contract, head.classes if head else None, lacks_nms, tuple(findings))
 
 
-def nms_missing(label: str) -> Finding:
+def nms_missing(label: str, certain: bool) -> Finding:
+    if not certain:
+        message = f"NMS is missing from '{label}', or is of plain operators and nothing here shows it at work"
+        hint = "if it has one: a raw reference, --conf, --iou, and images with overlapping boxes"
+        return Finding("nms-missing", message, hint)
     message = f"NMS is missing from '{label}', so it returns several boxes for one object"
     return Finding("nms-missing", message, "deploytool export MODEL -o OUT.onnx, then verify OUT.onnx")
 
@@ -82,7 +91,7 @@ def _lacks_nms(candidate: Facts, settings: Settings, can_show_it: bool) -> bool:
 
 def _unknown_thresholds(settings: Settings) -> list[str]:
     needed = [name for name in ("conf", "iou") if name not in settings.suppression.idle_fields()]
-    return [name for name in needed if settings.origins[name] not in ("given", "contract", "graph")]
+    return [name for name in needed if settings.origins[name] not in STATED]
 
 
 def _require_thresholds(label: str, settings: Settings) -> None:

@@ -48,7 +48,7 @@ def judge_positions(
         )
     message = f"'{image}' {f'is right {good[0]}, but ' if good else ''}{bad[0]} it {faults[bad[0]]}"
     hint = (
-        "a loop over the batch was probably unrolled at export; deploytool export --replace, or a batch of 1"
+        "a loop over the batch was probably unrolled at export; deploytool export --replace, or fix it at 1"
     )
     return Outcome(
         Probe("batch", "failed", message),

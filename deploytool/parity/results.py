@@ -125,6 +125,7 @@ class Run:
     runtime_version: str
     emulated: bool  # standard operators stood in for a TensorRT plugin
     recorded_from: str | None  # if `model` is a recording
+    known_current: bool  # False for a recording whose model is not there to be checked
 
 
 @dataclass(frozen=True)

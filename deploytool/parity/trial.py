@@ -10,16 +10,18 @@ from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates
 from deploytool.data.batches import Batch
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
-from deploytool.parity.claims import Claims, nms_missing
-from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations
+from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
+from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations, other_settings
 from deploytool.parity.diagnosis.sample import Sample
 from deploytool.parity.gallery import Gallery
 from deploytool.parity.judging import Judge, Judgement
+from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, judge_blank, judge_positions
 from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
 from deploytool.parity.tally import FEWEST_EXCUSES, Tally
 from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
+from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import Tolerances
@@ -30,7 +32,9 @@ Truth = HeadOutput | FinalBoxes
 def run_of(subject: Subject) -> Run:
     facts = subject.facts
     recorded_from = facts.label if subject.probed_tensor else None
-    return Run(subject.label, facts.runtime, facts.runtime_version, facts.emulated, recorded_from)
+    return Run(
+        subject.label, facts.runtime, facts.runtime_version, facts.emulated, recorded_from, subject.is_current
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,7 @@ class Trial:
         # Each with the first image that showed it.
         self._defects: dict[str, str] = {}
         self._crash: tuple[str, str] | None = None
+        self._broken: dict[str, str] = {}
 
     def add(self, image: Batch, truth: Truth, output: Output) -> None:
         (file,), (placement,) = image.files, image.placements
@@ -82,6 +87,10 @@ class Trial:
         elif isinstance(output, FinalBoxes):
             self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
             actual = output.detections
+            if isinstance(truth, FinalBoxes):
+                size, tolerances = self.candidate.facts.input_size, self._judge.tolerances
+                for name, proof in broken_limits(actual, self.claims.settings, tolerances, size):
+                    self._broken.setdefault(name, f"{proof} on '{file.name}'")
         else:
             actual = candidates(output.above(self._judge.spec.conf), self._judge.spec)
         judged = self._judge(expected, actual, anchors)
@@ -98,6 +107,9 @@ class Trial:
         for defect, image in self._defects.items():
             message = f"the candidate returns {defect}, first on '{image}'"
             findings.append(Finding("malformed-output", message, "export the model again"))
+        for name, proof in self._broken.items():
+            message = f"{flag(name)} should be {getattr(self._judge.spec, name)}, but it returns {proof}"
+            findings.append(Finding("limit-broken", message, EXPORT_AGAIN))
         if self._crash:
             message = "{}; first in the batch with '{}'".format(*self._crash)
             findings.append(Finding("candidate-crashed", message, "see what the probes found"))
@@ -119,8 +131,9 @@ class Trial:
         stages = fault_in(self._sample, self.candidate, judge, preprocess) if differences else ()
         causes = self._causes(probes, stages, differs=bool(differences))
         unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or judge.spec.nms == "none")
-        if unproven and (not self._saw_suppression or any(cause.code == "nms-missing" for cause in causes)):
-            findings.insert(0, nms_missing(self.candidate.label))
+        shown = any(cause.code == "nms-missing" for cause in causes)
+        if unproven and (shown or not self._saw_suppression):
+            findings.insert(0, nms_missing(self.candidate.label, certain=shown))
         return Comparison(
             candidate=run_of(self.candidate),
             passed=not findings,
@@ -156,7 +169,11 @@ class Trial:
         causes = [each.cause for each in probes if each.cause]
         # Boxes that are lost to a crash or to the batch would mislead every theory.
         if differs and not self._crash and not any(cause.code == "batch-position" for cause in causes):
-            causes = [*diagnose(self._sample, self._judge, self.tally, stages, self.candidate.facts), *causes]
+            known = other_settings(self._reference.subject.facts, self._judge.spec)
+            causes = [
+                *(known or diagnose(self._sample, self._judge, self.tally, stages, self.candidate.facts)),
+                *causes,
+            ]
         return [*causes, *malformations(self._defects, causes)]
 
     def _note_busiest(self, image: Batch, truth: Truth, boxes: int) -> None:

@@ -4,7 +4,7 @@ A trained model finds nothing in a probe, so the scenes are planted at the cut, 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from deploytool.spec.head import BOX_CHANNELS
 from deploytool.spec.tolerances import TOLERANCES, Tolerances
 
 FEWEST_BOXES, MOST_BOXES = 6, 100  # between these, a scene has one box of every class
+MARGIN = 0.002  # a few steps of a score in fp16
 BACKGROUND = 1e-6  # a score whose logit is finite
 
 
@@ -32,7 +33,7 @@ class OldNms:
     label: str
     proto: onnx.ModelProto
     shape: InputShape
-    conf: float
+    limits: tuple[float, ...]  # in rising order, every number that could be its score threshold
     min_area: float
     cap: int | None
     takes_centres: bool  # it may then also return its boxes as centres and sizes
@@ -53,6 +54,17 @@ class OldNms:
         in_head = Detections(anchors.boxes_xyxy[:count], scores.max(1), scores.argmax(1))
         return count if self._kept(in_head, values, cut).all() else 0
 
+    def score_threshold(self, cut: Cut) -> float | None:
+        """The limit just above which a box is kept, and just below which it is dropped."""
+        pair = np.arange(2)
+        for limit in self.limits:
+            margin = min(MARGIN, limit / 10, (1 - limit) / 2)
+            scores = np.array([limit + margin, limit - margin], np.float32)
+            scene = replace(self._scene(pair, np.zeros_like(pair)), scores=scores)
+            if self._kept(scene, _laid_out(scene, pair, cut), cut).tolist() == [True, False]:
+                return limit
+        return None
+
     def habits(self, cut: Cut) -> dict[str, bool]:
         """Whether classes compete, and whether an anchor offers several. Graphs say so in many ways."""
         if cut.head.classes == 1 or self.cap == 1:
@@ -72,7 +84,8 @@ class OldNms:
         )
         cells = np.tile(np.stack([places % across, places // across], 1), 2)
         boxes = (cells + np.array([0.15, 0.1, 0.85, 0.7])) * np.tile(cell, 2)
-        scores = self.conf + (1 - self.conf) * np.linspace(0.8, 0.3, len(places))
+        conf = max(self.limits, default=0.5)
+        scores = conf + (1 - conf) * np.linspace(0.8, 0.3, len(places))
         return Detections(boxes.astype(np.float32), scores.astype(np.float32), classes)
 
     def _kept(self, scene: Detections, values: Outputs, cut: Cut) -> Mask:

@@ -13,6 +13,7 @@ from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, differences, is_plugin, nms_steps
 from deploytool.graph.caps import cap_per_image
 from deploytool.graph.cut import Cut, dense_tensors, up_to, with_head
+from deploytool.graph.filters import fractions
 from deploytool.graph.flow import Flow, Step
 from deploytool.graph.shapes import with_shapes
 from deploytool.graph.strip import without_postprocessing
@@ -95,7 +96,13 @@ def recover_head(source: OnnxModel, shape: InputShape, head: str | None) -> Reco
     named = family_named(head) or (contract.head if contract and _alike(contract.head, cut.head) else None)
     settings = dict(nms.settings)
     if not contract:
-        settings |= {**({"max_det": old.cap} if old.cap else {}), **old.habits(cut)}
+        shown = {
+            **settings,
+            "conf": old.score_threshold(cut),
+            "max_det": old.cap or settings.get("max_det"),
+            **old.habits(cut),
+        }
+        settings = {name: value for name, value in shown.items() if value is not None}
     removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
     return Recovered(model, _reading(model, shape, cut.head, named), removal, contract)
 
@@ -127,7 +134,12 @@ def _old_nms(
     if plugin := next((step.op for step in steps if is_plugin(step) and step.op != OPERATOR), None):
         raise _refusal(label, f"{plugin} cannot be run here, so no cut can be proved")
     spec = contract.suppression if contract else None
-    thresholds = [spec.conf if spec else 0, *(node.settings.get("conf") for node in steps.values())]
+    thresholds = {
+        spec.conf if spec else 0,
+        *(node.settings.get("conf") for node in steps.values()),
+        *(flow.scalar(step.input(4)) for step in steps),
+        *(limit for _, limit in fractions(flow, flow.after_the_network(flow.outputs.values()))),
+    }
     caps = [
         *(cap_per_image(flow, step) for step in steps),
         *([spec.max_det, spec.max_candidates] if spec else []),
@@ -137,7 +149,7 @@ def _old_nms(
         label,
         proto,
         shape,
-        conf=max((each for each in thresholds if isinstance(each, float) and 0 < each < 1), default=0.5),
+        limits=tuple(sorted(each for each in thresholds if isinstance(each, float) and 0 < each < 1)),
         min_area=spec.min_area if spec else 0,
         cap=min(filter(None, caps), default=None),
         takes_centres=agreed(step.attribute("center_point_box") for step in operators) == 1,

@@ -9,7 +9,7 @@ import numpy as np
 
 from deploytool.analysis.prediction import ImagePrediction, Predictions
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, write_atomically
+from deploytool.files import PathLike, refuse_to_overwrite, spare_models, write_atomically
 from deploytool.reports.pictures import picture
 from deploytool.spec.options import require_choice
 
@@ -22,6 +22,7 @@ def save_predictions(predictions: Predictions, output: PathLike, format: Format 
     root, inputs = Path(output), predictions.inputs
     if format == "coco":
         refuse_to_overwrite([root], inputs)
+        spare_models(root)
         write_atomically(root, to_coco(predictions).encode())
         return
     paths = [

@@ -12,6 +12,7 @@ CASE_OF = {
     "nms-missing": "settings",
     "contract-differs": "settings",
     "graph-differs": "settings",
+    "limit-broken": "settings",
     "head-differs": "settings",
     "names-differ": "settings",
     "blank-image": "blank probe",
@@ -62,5 +63,5 @@ def _cases(comparison: Comparison, suite: str) -> Iterator[ElementTree.Element]:
             )
             failure.text = printable("\n".join(lines))
         elif name in probes and probes[name].status != "passed":
-            ElementTree.SubElement(case, "skipped", message=probes[name].detail)
+            ElementTree.SubElement(case, "skipped", message=printable(probes[name].detail))
         yield case

@@ -68,6 +68,7 @@ def describe_run(run: Run) -> str:
     return (
         f"{run.model}{recorded} on {RUNTIME_NAMES[run.runtime]} {run.runtime_version}"
         + EMULATED * run.emulated
+        + " (that model was not found, so it may have changed since)" * (not run.known_current)
     )
 
 

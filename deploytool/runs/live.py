@@ -14,7 +14,7 @@ from deploytool.errors import InputError
 from deploytool.files import sha256
 from deploytool.graph.strip import without_postprocessing
 from deploytool.heads import evidence
-from deploytool.heads.detector import Detector, RawHead
+from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
 from deploytool.heads.survey import Survey, survey
 from deploytool.runs.subject import ALONE, Crash, Facts, HeadOutput, Output, Placed, Subject
 from deploytool.runtimes.model import Model
@@ -32,7 +32,7 @@ class Live(Subject):
         self._detector = detector = Detector(surveyed)
         self._model = model = surveyed.model
         reading = surveyed.reading
-        self.label, self.files = model.label, model.files
+        self.label, self.files = model.label, (*model.files, *model.imported)
         self.facts = Facts(
             label=model.label,
             runtime=model.runtime,
@@ -62,7 +62,7 @@ class Live(Subject):
         beside_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), image.tensor[0]])
         copies = self._run(np.repeat(image.tensor, size, axis=0), size)
         placed = {f"at position {place + 1} of {size}": output for place, output in enumerate(copies)}
-        placed["after a blank image"] = self._run(beside_blank)[1]
+        placed["after a blank image"] = self._run(beside_blank, size)[1]
         # A fixed batch is filled up with copies, so one image is never alone in it.
         return placed if self._model.fixed_batch else {ALONE: self._run(image.tensor)[0], **placed}
 
@@ -94,11 +94,11 @@ class Live(Subject):
 
     def _largest_batch(self) -> int:
         model, usual = self._model, self.facts.batch_size
-        if usual == 1 or model.fixed_batch or self._detector.survey.shape.given_batch:
+        if model.fixed_batch or self._detector.unbatched:
             return usual
         # A loop that was unrolled at export serves the batch that it was traced with, and no more.
         traced = model.metadata.get("batch", "")
-        beyond = int(traced) + 1 if traced.isdecimal() and len(traced) < 9 else usual
+        beyond = max(FREE_BATCH, int(traced) if traced.isdecimal() and len(traced) < 9 else 0) + 1
         return max(usual, min(LARGEST_PROBED_BATCH, model.profile.max[0] if model.profile else beyond))
 
 

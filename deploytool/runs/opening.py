@@ -9,7 +9,7 @@ import numpy as np
 
 from deploytool.data.batches import Batch, Progress, stream
 from deploytool.data.images import ImageFile
-from deploytool.errors import InputError
+from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike, sha256
 from deploytool.heads.detector import not_for_images
 from deploytool.heads.families import family_named
@@ -38,20 +38,17 @@ def open_subjects(
         place: Recording(Path(each)) for place, each in enumerate(sources) if is_recording(Path(each))
     }
     places = [place for place in range(len(sources)) if place not in recorded]
-    if places and files is None:
-        raise InputError(f"'{sources[places[0]]}' needs images to run on", hint="--images PATH")
+    opened = open_models([sources[place] for place in places], request, allow_emulated)
+    if opened and files is None:
+        raise InputError(f"'{opened[0].label}' needs images to run on", hint="--images PATH")
+    models = dict(zip(places, opened, strict=True))
     _require_fresh(list(recorded.values()), files)
-    models = (
-        dict(
-            zip(
-                places,
-                open_models([sources[place] for place in places], request, allow_emulated),
-                strict=True,
+    for recording in recorded.values():
+        if recording.facts.emulated and not allow_emulated:
+            raise CannotRunError(
+                f"'{recording.label}' was recorded with standard operators in place of a TensorRT plugin",
+                hint="record it on a GPU, or --allow-emulated",
             )
-        )
-        if places
-        else {}
-    )
 
     later_first = sorted(models, key=lambda place: place == 0)
     wanted = request.input_shape or (

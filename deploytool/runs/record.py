@@ -15,7 +15,7 @@ from deploytool.data.batches import Batch, Progress, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, staged
+from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_models, staged
 from deploytool.heads.settings import settle
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
@@ -56,6 +56,7 @@ def record(
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
     (subject,) = open_subjects([model], request, files, allow_emulated)
     refuse_to_overwrite([path], [*subject.files, *(file.path for file in files), *names_files(request.names)])
+    spare_models(path)
     facts = subject.facts
     contract = read_contract(facts.metadata, facts.label)
     settings = settle(
@@ -85,6 +86,11 @@ def record(
     )
 
 
+def _storable(name: str) -> str:
+    """A file's name need not be UTF-8, but JSON must."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 class _Writer:
     def __init__(self, archive: zipfile.ZipFile, subject: Subject, spec: Suppression) -> None:
         self._archive, self._subject, self._spec = archive, subject, spec
@@ -98,7 +104,7 @@ class _Writer:
             file, picture = batch.files[index], batch.placements[index].picture
             self._images.append(
                 StoredImage(
-                    name=file.name,
+                    name=_storable(file.name),
                     file_sha256=sha256([file.path]),
                     tensor_sha256=batch.digests[index],
                     picture=picture,
@@ -116,7 +122,7 @@ class _Writer:
         return Manifest(
             model=subject.facts,
             source_files={
-                Path(os.path.relpath(file.absolute(), folder)).as_posix(): sha256([file])
+                _storable(Path(os.path.relpath(file.absolute(), folder)).as_posix()): sha256([file])
                 for file in subject.files
                 if file.absolute().drive == folder.drive
             },

@@ -66,8 +66,10 @@ class Recording(Subject):
 
     def require_current_model(self) -> None:
         """On another machine the model is absent, and cannot be checked."""
+        self.is_current = bool(self.manifest.source_files)
         for name, digest in self.manifest.source_files.items():
             file = self.files[0].resolve().parent / name
+            self.is_current &= file.is_file()
             if file.is_file() and sha256([file]) != digest:
                 raise InputError(f"'{self.label}' is stale: '{name}' has changed since", hint=RECORD_AGAIN)
 
@@ -121,7 +123,14 @@ class Recording(Subject):
 
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
         assert isinstance(output, StoredHead)
-        return output.makers if spec == self.manifest.makers_suppression else None
+        recorded = self.manifest.makers_suppression
+        if recorded is None:
+            return None
+        if np.count_nonzero(output.rows.scores > spec.conf) <= min(
+            spec.max_candidates, recorded.max_candidates
+        ):
+            spec = spec.model_copy(update={"max_candidates": recorded.max_candidates})
+        return output.makers if spec == recorded else None
 
     def objections(self, output: HeadOutput) -> Sequence[str]:
         return self.manifest.objections

@@ -66,6 +66,7 @@ class Subject(ABC):
     # Only a recording has settled these.
     preprocess: Preprocess | None = None
     probed_tensor: str | None = None
+    is_current: bool = True  # False where the files of a recorded model are not there to show it
 
     @abstractmethod
     def run(self, batch: Batch) -> Sequence[Output]: ...

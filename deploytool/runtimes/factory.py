@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Mapping
+import sysconfig
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # added by DataParallel and torch.
 
 
 def from_factory(label: str, location: str, name: str, weights: Path | None, device: str) -> TorchModel:
+    known = set(sys.modules)
     with foreign_code(
         f"cannot make a model from '{label}'", hint="a function or class that needs no arguments"
     ):
@@ -36,7 +38,23 @@ def from_factory(label: str, location: str, name: str, weights: Path | None, dev
     if weights:
         _load_weights(module, weights)
     files = tuple(Path(file) for file in (source.__file__, weights) if file)
-    return TorchModel(label, files, module.eval(), device)
+    model = TorchModel(label, files, module.eval(), device)
+    used = (sys.modules.keys() - known) | {type(layer).__module__ for layer in module.modules()}
+    model.imported = tuple(sorted(_project_files(used) - {file.resolve() for file in files}))
+    return model
+
+
+def _project_files(modules: Iterable[str]) -> set[Path]:
+    """Installed packages are left out: upgrading one does not make a model another."""
+    library = Path(sysconfig.get_path("stdlib")).resolve()
+    names = (getattr(sys.modules.get(name), "__file__", None) for name in modules)
+    return {
+        path
+        for path in (Path(name).resolve() for name in names if isinstance(name, str))
+        if path.is_file()
+        and library not in path.parents
+        and not {"site-packages", "dist-packages"} & {*path.parts}
+    }
 
 
 def _import(location: str) -> ModuleType:

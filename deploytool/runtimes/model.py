@@ -41,6 +41,7 @@ class Model(ABC):
     profile: Profile | None = None
     engine: EngineContract | None = None
     emulated: bool = False  # standard operators stand in for a TensorRT plugin
+    imported: tuple[Path, ...] = ()  # the project's other source files that a factory relies on
 
     @property
     def input(self) -> TensorInfo:

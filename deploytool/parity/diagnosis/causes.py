@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import postprocess
 from deploytool.data.batches import stream
+from deploytool.graph import audit
 from deploytool.parity.diagnosis.outputs import output_theories
 from deploytool.parity.diagnosis.residue import describe, strangers
 from deploytool.parity.diagnosis.sample import Case, Sample, Theory, differences, unmatched
@@ -14,7 +16,10 @@ from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Crash, Facts, Subject
+from deploytool.spec.contract import read_contract
+from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
 LEAST_SHARE = 0.4  # of the differences that a theory must explain
@@ -66,6 +71,26 @@ def diagnose(
     return causes
 
 
+def other_settings(reference: Facts, spec: Suppression) -> list[Cause]:
+    """Final boxes are taken as they are, so settings that made them otherwise need no theory."""
+    contract = read_contract(reference.metadata, reference.label)
+    own: dict[str, Any] = {**(contract.suppression.model_dump() if contract else {}), **reference.in_graph}
+    changes = [
+        f"{flag(name)} {own[name]}, not {getattr(spec, name)}"
+        for name in audit.differences(own, spec)
+        if name not in spec.idle_fields()
+    ]
+    if reference.head or not changes:
+        return []
+    return [
+        Cause(
+            "reference-settings",
+            f"the reference has {'; '.join(changes)}",
+            "the same settings on both sides, or a raw reference",
+        )
+    ]
+
+
 def _best(theories: Iterable[Theory], cases: Sequence[Case], tolerances: Tolerances) -> Theory | None:
     before = unmatched(cases, tolerances)
     best, most = None, LEAST_SHARE * before.sum() - 1e-9
@@ -93,7 +118,17 @@ def fault_in(sample: Sample, candidate: Subject, judge: Judge, preprocess: Prepr
         if isinstance(output, FinalBoxes | Crash):
             return ()
         own = postprocess(output.above(judge.spec.conf), judge.spec)
-        stages["network"] += differences([replace(case, actual=own)], judge.tolerances)
+        if case.anchors:
+            stages["network"] += differences([replace(case, actual=own)], judge.tolerances)
+        else:
+            # Final boxes had a post-processing of their own, so only their values can blame the network.
+            reverse = replace(
+                case,
+                expected=own,
+                actual=case.expected,
+                anchors=output.above(case.expected.scores.min(initial=1) / 2),
+            )
+            stages["network"] += round(strangers([reverse], judge) * differences([reverse], judge.tolerances))
         stages["post-processing"] += differences([replace(case, expected=own)], judge.tolerances)
     # Rounding in the network always moves a few boxes.
     return tuple(stage for stage, count in stages.items() if count > max(stages.values()) / 4)

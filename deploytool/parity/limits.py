@@ -1,0 +1,36 @@
+"""Settings that a candidate's boxes break by themselves. A reference's final boxes may break them too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from deploytool.boxes.closeness import overlap_slack, score_slack
+from deploytool.boxes.detections import Detections
+from deploytool.heads.settings import Settings
+from deploytool.parity.claims import STATED
+from deploytool.parity.tally import overlap_with_an_earlier_rival
+from deploytool.spec.tolerances import Tolerances
+
+
+def broken_limits(
+    found: Detections, settings: Settings, tolerances: Tolerances, input_size: tuple[int, int]
+) -> Iterator[tuple[str, str]]:
+    """Each setting, with what shows it."""
+    spec = settings.suppression
+    stated = {name for name, origin in settings.origins.items() if origin in STATED}
+    if "max_det" in stated and len(found) > spec.max_det:
+        yield "max_det", f"{len(found)} boxes"
+    if "conf" in stated and (lowest := found.scores.min(initial=1)) < spec.conf - score_slack(
+        spec.conf, tolerances
+    ):
+        yield "conf", f"a score of {lowest:.4g}"
+    if "iou" in stated and spec.nms == "hard" and spec.merge_iou is None:
+        # Clipping after the NMS raises overlaps, so boxes that end on the border show nothing.
+        edges, boxes = np.tile(input_size[::-1], 2), found.boxes_xyxy
+        inner = found[~((boxes == 0) | (boxes == edges) | (boxes == edges - 1) | ~np.isfinite(boxes)).any(1)]
+        overlap = overlap_with_an_earlier_rival(inner, spec)
+        too_high = overlap > max(spec.iou, spec.small_box_iou or 0) + overlap_slack(
+            inner.boxes_xyxy, tolerances
+        )
+        if too_high.any():
+            yield "iou", f"two boxes that compete and overlap by {overlap[too_high].max():.4g}"
