@@ -104,7 +104,7 @@ def test_the_page_in_a_browser(browser, verdict, width):
     assert section.locator(".plot").count() == 2
     assert section.locator(".plot circle").count() == len(verdict[0].comparisons[1].distributions.box_counts)
     first = section.locator("article").first
-    assert first.locator("h4").inner_text().startswith(worst.image)
+    assert first.locator("h4").inner_text().startswith(worst.image.replace("\x01", r"\x01"))
     left, right = (picture.bounding_box() for picture in first.locator(".picture").all())
     assert (left["y"] == right["y"]) == (width > 600)
     assert first.locator(".picture .missing").count() == worst.missing > 0
