@@ -4,7 +4,6 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from benchmarks.contenders import HEAD, session_for, spliced_part
 from deploytool.reports.text import show, table
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import Target
+
+TARGETS: tuple[Target, ...] = ("onnxruntime", "portable")  # the others are for a GPU
 
 
 def megabytes(field: str) -> float:
@@ -38,12 +39,10 @@ def in_a_fresh_process(model: bytes, spread: int) -> float:
 def main() -> None:
     rows = []
     for method in METHODS:
-        models = [spliced_part(Suppression(nms=method), target) for target in get_args(Target)]
+        models = [spliced_part(Suppression(nms=method), target) for target in TARGETS]
         worst = [max(in_a_fresh_process(model, spread) for spread in (10, 5000)) for model in models]
         rows.append([method, *(f"{value:.0f}" for value in worst)])
-    show(
-        ["MB added, the worse of one cluster and scattered boxes", table(["method", *get_args(Target)], rows)]
-    )
+    show(["MB added, the worse of one cluster and scattered boxes", table(["method", *TARGETS], rows)])
 
 
 if __name__ == "__main__":
