@@ -1,6 +1,7 @@
 """Comparisons around an NMS. Most graphs filter scores that way, as PyTorch's NMS has no score threshold."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from deploytool.graph.flow import JOINS_VALUES, Flow, Step
 
@@ -19,20 +20,22 @@ def fractions(flow: Flow, steps: Iterable[Step]) -> Iterator[tuple[Step, float]]
 def score_threshold(flow: Flow, nms: Step, own: float | None) -> float | None:
     """The highest of its `own` and the filters on its scores. None if another filter may be higher."""
     around = [*flow.after_the_network(nms.inputs), *flow.downstream(nms.outputs, stop=flow.is_learned)]
-    scores = {name for name in flow.lineage(nms.input(1), _passed_on) if flow.scalar(name) is None}
+    passed_on = partial(_passed_on, flow)
+    scores = {name for name in flow.lineage(nms.input(1), passed_on) if flow.scalar(name) is None}
     certain = [] if own is None else [own]
     possible: list[float] = []
     for step, limit in fractions(flow, around):
         compared = flow.lineage(
-            step.input(COMPARISONS[step.op]), lambda each: () if _cuts(flow, each) else _passed_on(each)
+            step.input(COMPARISONS[step.op]), lambda each: () if _cuts(flow, each) else passed_on(each)
         )
         (possible if scores.isdisjoint(compared) else certain).append(limit)
     return max(certain) if certain and max(certain) >= max(possible, default=0) else None
 
 
-def _passed_on(step: Step) -> Sequence[str]:
+def _passed_on(flow: Flow, step: Step) -> Sequence[str]:
     if step.op in JOINS_VALUES:
-        return ()
+        # Of a table's columns, only a maximum over the classes is known to be a score.
+        return [name for name in step.inputs if any(each.op == "ReduceMax" for each in flow.origins(name))]
     if step.op == "Where":
         return step.inputs[1:]
     if step.op == "ScatterElements":
