@@ -127,8 +127,8 @@ def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     if request.head and head and request.head != head.name:
         raise InputError(f"--head is built into '{model.label}' as {head.name}", hint="leave --head out")
     given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
-    built_in = {**(contract.suppression.model_dump() if contract else {}), **model.in_graph}
-    _refuse_baked_settings(model.label, given, built_in, settings.suppression)
+
+    _refuse_baked_settings(model.label, given, model.built_in(), settings.suppression)
     return head, settings
 
 

@@ -34,6 +34,10 @@ class Settings:
     names: tuple[str, ...] | None
     origins: Mapping[str, str]
 
+    def is_stated(self, name: str) -> bool:
+        """Whether the user or the model vouches for it, as nobody does for a default."""
+        return self.origins.get(name) in ("given", "contract", "graph")
+
     def given(self) -> dict[str, Any]:
         """The values that the user stated."""
         values = {**self.suppression.model_dump(), "preprocess": self.preprocess, "names": self.names}

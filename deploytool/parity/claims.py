@@ -16,7 +16,6 @@ from deploytool.spec.metadata import read_notes
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
 
-STATED = ("given", "contract", "graph")  # the origins of a setting that someone vouches for
 EXPORT_AGAIN = "export the model again with the settings that you expect"
 
 
@@ -91,7 +90,7 @@ def _lacks_nms(candidate: Facts, settings: Settings, can_show_it: bool) -> bool:
 
 def _unknown_thresholds(settings: Settings) -> list[str]:
     needed = [name for name in ("conf", "iou") if name not in settings.suppression.idle_fields()]
-    return [name for name in needed if settings.origins[name] not in STATED]
+    return [name for name in needed if not settings.is_stated(name)]
 
 
 def _require_thresholds(label: str, settings: Settings) -> None:

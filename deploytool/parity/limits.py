@@ -7,7 +7,6 @@ import numpy as np
 from deploytool.boxes.closeness import overlap_slack, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.heads.settings import Settings
-from deploytool.parity.claims import STATED
 from deploytool.parity.tally import overlap_with_an_earlier_rival
 from deploytool.spec.tolerances import Tolerances
 
@@ -17,14 +16,13 @@ def broken_limits(
 ) -> Iterator[tuple[str, str]]:
     """Each setting, with what shows it."""
     spec = settings.suppression
-    stated = {name for name, origin in settings.origins.items() if origin in STATED}
-    if "max_det" in stated and len(found) > spec.max_det:
+    if settings.is_stated("max_det") and len(found) > spec.max_det:
         yield "max_det", f"{len(found)} boxes"
-    if "conf" in stated and (lowest := found.scores.min(initial=1)) < spec.conf - score_slack(
+    if settings.is_stated("conf") and (lowest := found.scores.min(initial=1)) < spec.conf - score_slack(
         spec.conf, tolerances
     ):
         yield "conf", f"a score of {lowest:.4g}"
-    if "iou" in stated and spec.nms == "hard" and spec.merge_iou is None:
+    if settings.is_stated("iou") and spec.nms == "hard" and spec.merge_iou is None:
         # Clipping after the NMS raises overlaps, so boxes that end on the border show nothing.
         edges, boxes = np.tile(input_size[::-1], 2), found.boxes_xyxy
         inner = found[~((boxes == 0) | (boxes == edges) | (boxes == edges - 1) | ~np.isfinite(boxes)).any(1)]

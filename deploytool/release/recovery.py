@@ -70,7 +70,7 @@ class Recovered:
             if settings.origins[name] == "contract":
                 yield f"the old graph had {flag(name)} {old[name]}, but its contract's value is used"
         for name in ("conf", "iou", "max_det"):
-            if name in spec.in_effect() and settings.origins[name] not in ("given", "contract", "graph"):
+            if name in spec.in_effect() and not settings.is_stated(name):
                 yield f"the old NMS shows no usable {flag(name)}, so the default is used"
 
 

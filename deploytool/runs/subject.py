@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.errors import InputError
 from deploytool.runtimes.model import Runtime
-from deploytool.spec.contract import Side
+from deploytool.spec.contract import Side, read_contract
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import Preprocess
@@ -35,6 +35,11 @@ class Facts(Frozen):
     in_graph: dict[str, bool | int | float | str]
     input_size: tuple[Side, Side]
     batch_size: int
+
+    def built_in(self) -> dict[str, Any]:
+        """The suppression settings of its contract, or of its graph where that shows them."""
+        contract = read_contract(self.metadata, self.label)
+        return {**(contract.suppression.model_dump() if contract else {}), **self.in_graph}
 
 
 class HeadOutput(Protocol):

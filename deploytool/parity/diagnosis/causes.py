@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import postprocess
@@ -16,7 +15,6 @@ from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Crash, Facts, Subject
-from deploytool.spec.contract import read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
@@ -73,8 +71,7 @@ def diagnose(
 
 def other_settings(reference: Facts, spec: Suppression) -> list[Cause]:
     """Final boxes are taken as they are, so settings that made them otherwise need no theory."""
-    contract = read_contract(reference.metadata, reference.label)
-    own: dict[str, Any] = {**(contract.suppression.model_dump() if contract else {}), **reference.in_graph}
+    own = reference.built_in()
     changes = [
         f"{flag(name)} {own[name]}, not {getattr(spec, name)}"
         for name in audit.differences(own, spec)
