@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 
 import deploytool
-from deploytool.data.images import Pixels, read_bgr
+from deploytool.data.images import read_bgr
+from deploytool.data.pixels import Pixels
 from deploytool.reports.pictures import captioned
 from deploytool.spec.options import Options
 from models.scenes import NAMES, write_scenes

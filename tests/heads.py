@@ -13,7 +13,6 @@ from deploytool.graph.emulate import emulated
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import DECODINGS, YOLOV8
-from deploytool.spec.head import Head
 from deploytool.spec.suppression import Method, Suppression
 from tests.kernel import around_the_kernel
 
@@ -56,7 +55,7 @@ def specs(draw, methods=METHODS, plain=False):
 
 
 def head_of(family=YOLOV8, classes=3):
-    return Head(**family.model_dump(), classes=classes)
+    return family.with_classes(classes)
 
 
 def lay_out(head, boxes_cxcywh, scores, objectness=None):

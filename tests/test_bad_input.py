@@ -155,7 +155,7 @@ def test_a_write_that_fails_leaves_the_old_file(export, raw, monkeypatch, failur
 
 
 def test_a_crash_is_neither_a_pass_nor_a_failed_gate(export, raw, monkeypatch):
-    monkeypatch.setattr("deploytool.release.export.splice", None)
+    monkeypatch.setattr("deploytool.release.export.under_contract", None)
     outcome = export(raw)
     assert (outcome.status, "internal error" in outcome.err) == (4, True)
 
@@ -167,7 +167,7 @@ def test_a_missing_runtime(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format_version": 2}, "upgrade"), ({"head": 3}, "damaged"), ({"format_version": "x"}, "damaged")],
+    [({"format_version": 3}, "upgrade"), ({"head": 3}, "damaged"), ({"format_version": "x"}, "damaged")],
 )
 def test_a_contract_that_cannot_be_read(cli, raw, exported, scenes, tmp_path, change, cause):
     model = edited(exported, tmp_path / "m.onnx", with_contract(contract_of(exported) | change))

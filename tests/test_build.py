@@ -191,7 +191,7 @@ def test_what_cannot_be_lowered_again_gets_a_command_that_works(cli, raw, engine
     before, result = contract_of(out), cli("build", out, "-o", engine)
     assert result.refused("more candidates")
     done = cli(*shlex.split(result.err.partition("try: deploytool ")[2]), "--json").json
-    before["suppression"]["max_candidates"] = 3840
+    before["suppression"]["max_candidates"], before["head"]["outputs"] = 3840, ANY
     assert done["contract"] == before | {"target": "tensorrt", "source_sha256": ANY}
     assert (done["precision"], done["path"]) == ("fp16", str(tmp_path / "my model-tensorrt.onnx"))
 

@@ -27,6 +27,7 @@ def modules_loaded_by(*arguments):
 def test_heavy_modules_load_only_where_needed(raw, tmp_path):
     assert not modules_loaded_by("--help") & {"numpy", "onnx", "pydantic", "rich"}
     assert not modules_loaded_by("export", raw, "-o", tmp_path / "out.onnx") & {"torch", "scipy", "cv2"}
+    assert not modules_loaded_by("inspect", raw) & {"torch", "scipy", "cv2"}
 
 
 def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(raw, exported, scenes):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from deploytool.spec.contract import METADATA_KEY, read_contract, read_versioned
 from deploytool.spec.engine import EngineContract
 
@@ -18,6 +20,32 @@ FORMAT_1 = """{
     },
     "names": ["a", "b", "c"],
     "source_sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+}"""
+
+
+FORMAT_2 = """{
+    "format_version": 2,
+    "target": "tensorrt",
+    "head": {
+        "name": "mine", "parts": ["objectness box", "classes keypoints mask angle"],
+        "outputs": [["a", "b"], ["c", "d"]], "axes": ["BCHW", "BCHW"], "layout": "channels-first",
+        "objectness": true, "centre": "(t + cell) * stride", "size": "exp(t) * anchor", "top_left": null,
+        "bottom_right": null, "bins": 4, "strides": [8, 16], "per_cell": 1, "anchors": [[[9, 8]], [[30, 40]]],
+        "order": "by-anchor", "rounding": "down", "classes": 3, "scores": "softmax", "powers": [0.6, 0.4],
+        "background": 2, "keypoints": 5, "keypoint_values": 3, "keypoint": "t * image",
+        "visibility": "sigmoid(t)", "angle": "t * pi", "mask_coefficients": 32, "prototypes": "e",
+        "one_to_one": true, "multi_label": true, "preprocess": "ssd"
+    },
+    "preprocess": {
+        "resize": "letterbox", "pad": 0, "channels": "bgr", "mean": [1, 2, 3], "std": [4, 5, 6],
+        "interpolation": "cubic", "margin": 4, "truncate": false
+    },
+    "input_size": [384, 640],
+    "suppression": {"nms": "none", "conf": 0.3},
+    "names": ["a", "b", "background"],
+    "source_sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855",
+    "outputs": "packed",
+    "embedded_input": "bgr"
 }"""
 
 
@@ -38,5 +66,20 @@ def test_format_1_of_an_engine_s_contract_opens_whole():
     assert json.dumps(contract.model_dump(mode="json")) == json.dumps(json.loads(ENGINE_FORMAT_1))
 
 
-def test_format_1_opens_whole():
-    assert read_contract({METADATA_KEY: FORMAT_1}, "m.onnx").model_dump(mode="json") == json.loads(FORMAT_1)
+def holds(opened, stored):
+    """Later formats add keys, and change none."""
+    if isinstance(stored, dict):
+        return all(holds(opened[key], value) for key, value in stored.items())
+    return opened == stored
+
+
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_each_format_opens_whole(stored):
+    assert holds(read_contract({METADATA_KEY: stored}, "m.onnx").model_dump(mode="json"), json.loads(stored))
+
+
+def test_format_1_means_what_it_did():
+    contract = read_contract({METADATA_KEY: FORMAT_1}, "m.onnx")
+    assert (contract.head.is_plain, contract.head.widths) == (True, {"box": 4, "objectness": 1, "classes": 3})
+    assert contract.preprocess.truncate
+    assert (contract.outputs, contract.embedded_input, contract.preprocess.margin) == ("tensors", None, 0)

@@ -49,8 +49,8 @@ PLACES = {
 }
 
 
-def with_background(head):
-    return torch.cat([head[:, :4], 1 - head[:, 4:].sum(1, keepdim=True).clamp(max=1), head[:, 4:]], 1)
+def with_loose_background(head):
+    return torch.cat([head[:, :4], 0.95 - head[:, 4:].amax(1, keepdim=True) / 2, head[:, 4:]], 1)
 
 
 def like_retinanet(head):
@@ -90,27 +90,19 @@ def test_layouts_are_told_apart(tmp_path, layout, name, classes):
 @pytest.mark.parametrize(
     ("layout", "reason"),
     [
-        (lambda head: head.transpose(1, 2), "--head yolov8-transposed"),
         (lambda head: as_yolov5(head).transpose(1, 2), "--head yolov5-transposed"),
-        (corners, "pairs of corners"),
-        (lambda head: torch.cat([head[:, :4] / 256, head[:, 4:]], 1), "normalised"),
         (lambda head: torch.cat([head[:, :4], (head[:, 4:] + 1e-9).log()], 1), "not all probabilities"),
-        (lambda head: torch.cat([head, head[:, :2]], 1), "not all probabilities"),
+        (lambda head: torch.cat([head, head[:, 2:4]], 1), "not all probabilities"),
         (lambda head: head[:, [1, 0, 3, 2, 4, 5, 6]], "y came before x"),
-        (lambda head: torch.cat([head, (head[:, 4:5].sin() + head[:, 4:5].cos()) / 2], 1), "oriented"),
         (lambda head: (head, head + 0), "could be the head"),
-        (with_background, "background class"),
+        (with_loose_background, "background class"),
         (like_retinanet, "--head yolov8-transposed"),
     ],
     ids=[
-        "v8 transposed",
         "v5 transposed",
-        "xyxy",
-        "0..1",
         "logits",
-        "keypoints",
+        "other extras",
         "yx",
-        "angle",
         "two heads",
         "ssd",
         "retinanet",
@@ -180,23 +172,6 @@ def test_an_nms_that_feeds_no_output_does_not_count(raw, tmp_path):
 def test_metadata_cannot_claim_an_nms(raw, exported, tmp_path):
     claims = with_contract(contract_of(exported)), with_metadata(args="{'nms': True}", end2end="True")
     assert deploytool.inspect(edited(raw, tmp_path / "m.onnx", *claims)).nms.status == "missing"
-
-
-def test_a_set_prediction_head_needs_no_nms(cli, tmp_path):
-    class Queries(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.patches, self.queries = torch.nn.Conv2d(3, 8, 32, 32), torch.nn.Parameter(torch.randn(50, 8))
-            self.boxes, self.logits = torch.nn.Linear(8, 4), torch.nn.Linear(8, 11)
-
-        def forward(self, images):
-            keys = self.patches(images).flatten(2)
-            found = (self.queries @ keys).softmax(-1) @ keys.transpose(1, 2)
-            return self.logits(found), self.boxes(found).sigmoid()
-
-    model = to_onnx(Queries(), tmp_path / "m.onnx")
-    assert cli("inspect", model, "--json").json["nms"]["status"] == "not-needed"
-    assert cli("export", model, "-o", tmp_path / "out.onnx").refused("needs no NMS")
 
 
 def test_a_topk_filter_still_needs_nms(tmp_path):

@@ -56,18 +56,3 @@ def test_yolov5n_for_tensorrt_keeps_its_boxes_in_half_precision(data, yolov5n, t
 def test_yolov5n_is_recognised_without_names(yolov5n, tmp_path):
     head = deploytool.inspect(edited(yolov5n, tmp_path / "m.onnx", anonymous)).reading.head
     assert (head.name, head.classes) == ("yolov5", 80)
-
-
-def test_undecoded_yolox_is_not_taken_for_yolov5(cli, data, tmp_path):
-    yolox, out = data / "models" / "yolox_nano" / "yolox_nano.onnx", tmp_path / "out.onnx"
-    assert cli("export", yolox, "-o", out).refused("undecoded", "YOLOX")
-    for preprocess in ("yolo", "yolox"):
-        deploytool.export(yolox, out, head="yolov5", preprocess=preprocess)
-        (comparison,) = deploytool.verify(yolox, out, data / "coco" / "00000000*.jpg").comparisons
-        assert [finding.code for finding in comparison.findings] == ["implausible-boxes"]
-
-
-@pytest.mark.parametrize("folder", ["yolox_nano", "ultraface", "yunet", "fastestdet"])
-def test_other_heads_are_reported_as_missing_nms_and_not_guessed(data, folder):
-    found = [deploytool.inspect(path) for path in (data / "models" / folder).glob("*.onnx")]
-    assert {(each.nms.status, each.reading) for each in found} == {("missing", None)}

@@ -178,7 +178,7 @@ def test_a_recorded_fault_stays_a_fault(recordings, raw, exported, scenes, tmp_p
     [
         (
             "recording.json",
-            lambda content: content.replace(b'"format_version":1,"model"', b'"format_version":2,"model"'),
+            lambda content: content.replace(b'"format_version":2,"model"', b'"format_version":3,"model"'),
             "upgrade",
         ),
         ("recording.json", lambda content: content[:-9], "damaged"),
@@ -200,8 +200,11 @@ def test_a_recording_that_is_cut_short(cli, recordings, scenes, tmp_path):
     assert cli("verify", tmp_path / "r", recordings[1], "--images", scenes).refused("cut short")
 
 
-def test_format_1_opens_whole():
-    verdict = deploytool.verify(RELEASED / "format-1-raw.rec", RELEASED / "format-1-final.rec")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens_whole(version):
+    verdict = deploytool.verify(
+        RELEASED / f"format-{version}-raw.rec", RELEASED / f"format-{version}-final.rec"
+    )
     (comparison,) = verdict.comparisons
     assert (verdict.passed, verdict.images, verdict.runtimes) == (True, 2, ("pytorch", "onnxruntime"))
     assert comparison.counts.matched == comparison.counts.reference > 5

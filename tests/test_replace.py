@@ -181,7 +181,9 @@ def test_the_conversion_stays_with_the_network(cli, heads, raw, scenes, out, tmp
     assert metadata_of(onnx.load(out))["args"] == "{'batch': 1, 'nms': False}"
     assert deploytool.verify(raw, out, scenes).passed
     # `build` lowers an export again from this.
-    onnx.save(without_postprocessing(onnx.load(out)), tmp_path / "again.onnx")
+    onnx.save(
+        without_postprocessing(onnx.load(out), deploytool.inspect(out).contract.head), tmp_path / "again.onnx"
+    )
     np.testing.assert_allclose(head_of(tmp_path / "again.onnx"), head_of(raw), atol=1e-4)
 
 
@@ -197,9 +199,10 @@ def test_the_conversion_stays_with_the_network(cli, heads, raw, scenes, out, tmp
 def test_our_own_nms_comes_off_and_its_contract_stays(raw, out, tmp_path, options):
     first = deploytool.export(raw, tmp_path / "m.onnx", names="a,b,c", preprocess="stretch", **options)
     again = deploytool.export(first.path, out, replace=True, max_candidates=99)
-    kept = first.contract.model_dump(exclude={"source_sha256"})
+    of_the_file = {"source_sha256": True, "head": {"outputs"}}
+    kept = first.contract.model_dump(exclude=of_the_file)
     kept["suppression"]["max_candidates"] = 99
-    assert (again.contract.model_dump(exclude={"source_sha256"}), again.warnings) == (kept, ())
+    assert (again.contract.model_dump(exclude=of_the_file), again.warnings) == (kept, ())
     assert again.settings.origins["conf"] == "contract"
 
     deploytool.export(first.path, out, strip=True)
@@ -241,7 +244,7 @@ def test_nodes_out_of_order_are_put_in_order(raw, out, tmp_path):
 def test_a_contract_is_not_taken_on_trust(exported, out, tmp_path):
     contract = contract_of(exported)
     contract["suppression"]["iou"] = 0.9
-    contract["head"] |= {"name": "yolov5-transposed", "objectness": True, "classes": 2}
+    contract["head"] |= {"name": "yolov5-transposed", "parts": ["box objectness classes"], "classes": 2}
     done = deploytool.export(
         edited(exported, tmp_path / "m.onnx", with_contract(contract)), out, replace=True
     )

@@ -15,8 +15,9 @@ from deploytool.graph.builder import Builder, Value
 from deploytool.runtimes.engines.compiler import run_job
 from deploytool.runtimes.engines.job import Job
 from deploytool.spec.engine import Profile
-from tests.builders import FACTORY, WEIGHTS, edited, parsed, with_batch, without_metadata
+from tests.builders import FACTORY, WEIGHTS, edited, parsed, to_onnx, with_batch, without_metadata
 from tests.heads import METHODS
+from tests.zoo import LAYOUTS, Speaking
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
@@ -65,6 +66,28 @@ def test_rare_options_build_with_a_free_image_size(options, opset, tmp_path):
     out = deploytool.export(FACTORY, tmp_path / "out.onnx", **source, **options)
     profile = built(out.path, precision="fp16", max_shape=[2, 3, 512, 384]).engine.profile
     assert (profile.min, profile.opt, profile.max) == ((1, 3, 128, 128), (1, 3, 256, 256), (2, 3, 512, 384))
+
+
+@pytest.mark.parametrize(
+    ("name", "free", "options"),
+    [
+        ("YuNet", {}, {}),
+        ("v5, RKNN", {0: "n", 2: "h", 3: "w"}, {"embed_preprocess": True}),
+        ("v8 seg, Hailo", {0: "n"}, {"outputs": "packed"}),
+        ("v8 OBB, Hailo", {0: "n"}, {}),
+        ("RetinaFace", {0: "n", 2: "h", 3: "w"}, {"multi_label": True}),
+        ("DeepStream-Yolo", {}, {"embed_preprocess": "bgr", "nms": "none"}),
+    ],
+)
+def test_other_heads_and_forms_are_lowered_again_and_build(tmp_path, name, free, options):
+    layout = LAYOUTS[name]
+    source = to_onnx(Speaking(layout.outputs), tmp_path / "m.onnx", dynamic_axes={"images": free})
+    head = {"head": layout.head, "anchors": layout.anchors, "preprocess": "yolo", "input_shape": [256]}
+    done = built(deploytool.export(source, tmp_path / "out.onnx", **head, **options).path, precision="fp16")
+    assert done.lowered_from == "onnxruntime"
+    assert done.engine.profile.opt == (
+        (1, 256, 256, 3) if "embed_preprocess" in options else (1, 3, 256, 256)
+    )
 
 
 def stand_in_for_nms(model):

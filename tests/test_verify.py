@@ -170,9 +170,11 @@ def test_thresholds_that_nothing_states_are_asked_for(cli, raw, exported, scenes
 def test_implausible_boxes_fail_although_both_sides_agree(cli, scenes, tmp_path):
     source = to_onnx(Then(lambda head: torch.cat([head[:, :4] / 256, head[:, 4:]], 1)), tmp_path / "m.onnx")
     deploytool.export(source, tmp_path / "out.onnx", head="yolov8")
-    outcome = cli("verify", source, tmp_path / "out.onnx", "--images", scenes, "--json")
+    gate = "verify", source, tmp_path / "out.onnx", "--images", scenes, "--json"
+    outcome = cli(*gate, "--head", "yolov8")
     assert codes(outcome) == {"implausible-boxes"}
     assert outcome.json["comparisons"][0]["counts"]["matched"] > 100
+    assert cli(*gate).json["comparisons"][0]["diagnosis"][0]["code"] == "head-differs"
 
 
 def test_a_contract_cannot_pick_another_head(cli, scenes, tmp_path):

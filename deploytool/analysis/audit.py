@@ -17,7 +17,13 @@ from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.suppression import Suppression
 
 RULES = (*nms_rules.RULES, *batch_rules.RULES, *precision_rules.RULES, *tensorrt_rules.RULES)
-CODES = ("nms-missing", "baked-thresholds", "graph-differs", *(rule.code for rule in RULES))
+CODES = (
+    "nms-missing",
+    "baked-thresholds",
+    "graph-differs",
+    "preprocess-doubtful",
+    *(rule.code for rule in RULES),
+)
 
 Shown = Mapping[str, float | str]  # the settings that an NMS shows
 

@@ -48,7 +48,8 @@ def _slices_one(flow: Flow, step: Step, start: float) -> bool:
 
 def _no_batch_axis(model: Audited) -> Faults:
     shapes = {name: model.flow.shape(tensor) for name, tensor in model.flow.outputs.items()}
-    if not model.nms or any(len(shape) == 3 for shape in shapes.values()):
+    asked_for = model.contract and model.contract.outputs == "flat"
+    if asked_for or not model.nms or any(len(shape) == 3 for shape in shapes.values()):
         return
     for name, shape in shapes.items():
         if len(shape) == 2 and shape[1] in ROW_WIDTHS:

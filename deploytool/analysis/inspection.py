@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from typing_extensions import Unpack
 
@@ -10,10 +11,12 @@ from deploytool.analysis.audit import CODES, audit
 from deploytool.analysis.findings import Finding
 from deploytool.files import PathLike
 from deploytool.graph.opset import opset_of
-from deploytool.heads.families import family_named
+from deploytool.heads.asked import Asked, asked_for
+from deploytool.heads.detector import Detector
 from deploytool.heads.probe import choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import settle
+from deploytool.heads.starter import starting_description
 from deploytool.heads.survey import NmsState, nms_in_engine, nms_in_graph, survey
 from deploytool.release.conversion import as_onnx
 from deploytool.runtimes.engines.plan import is_engine, read_plan
@@ -22,10 +25,13 @@ from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_models, refuse_prefix, without_prefix
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import EngineContract
-from deploytool.spec.head import Family
 from deploytool.spec.options import ModelOptions, Request, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision, TensorInfo
+
+if TYPE_CHECKING:
+    from deploytool.analysis.tryout import Tryout
+    from deploytool.data.batches import Progress
 
 
 @dataclass(frozen=True)
@@ -44,22 +50,36 @@ class Inspection:
     names: tuple[str, ...] | None = None
     engine: EngineContract | None = None
     findings: tuple[Finding, ...] = ()
+    description: str | None = None  # TOML to start from, for a head that was not recognised
+    tryout: "Tryout | None" = None
 
 
-def inspect(model: PathLike, *, ignore: Sequence[str] = (), **options: Unpack[ModelOptions]) -> Inspection:
+def inspect(
+    model: PathLike,
+    *,
+    images: PathLike | None = None,
+    ignore: Sequence[str] = (),
+    progress: "Progress | None" = None,
+    **options: Unpack[ModelOptions],
+) -> Inspection:
     """A PyTorch model is inspected as the ONNX graph that it exports to.
 
+    With `images`, it is also run on some of them under each plausible preprocessing.
     Findings with a code in `ignore` are left out. `--strict` is exit 1 when any remain.
     """
     for code in ignore:
         require_choice("ignore", code, CODES)
-    found, graph = _described(model, parse_options(options))
+    request = parse_options(options)
+    found, graph = _described(model, request)
     findings = audit(found.nms, found.contract, graph.proto if isinstance(graph, OnnxModel) else None)
+    if images is not None and not found.unrecognised:
+        found = _tried_out(found, graph or open_models([model], request)[0], request, images, progress)
+        findings += found.tryout.findings(found.nms) if found.tryout else []
     return replace(found, findings=tuple(each for each in findings if each.code not in ignore))
 
 
 def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | None]:
-    family = family_named(request.head)
+    asked = asked_for(request)
     path = Path(without_prefix(str(model))[1])
     if not is_engine(path):
         refuse_prefix(model, "inspect")
@@ -82,7 +102,7 @@ def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | N
     if found.nms.status == "present":
         return found, graph
     runnable = graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph
-    return _probed(found, runnable, family, request), graph
+    return _probed(found, runnable, asked, request), graph
 
 
 def _built(label: str, engine: EngineContract) -> Inspection:
@@ -99,8 +119,8 @@ def _built(label: str, engine: EngineContract) -> Inspection:
     )
 
 
-def _probed(found: Inspection, graph: Model, family: Family | None, request: Request) -> Inspection:
-    surveyed = survey(graph, choose_shape(graph, request.input_shape), family)
+def _probed(found: Inspection, graph: Model, asked: Asked, request: Request) -> Inspection:
+    surveyed = survey(graph, choose_shape(graph, request.input_shape), asked)
     # Exporters leave sizes unnamed or stale, so the probe's are shown, except for the batch.
     outputs = tuple(
         replace(each, shape=(*graph.input.shape[:1], *tensor.shape[1:]))
@@ -111,12 +131,31 @@ def _probed(found: Inspection, graph: Model, family: Family | None, request: Req
     )
     found = replace(found, outputs=outputs, nms=surveyed.nms, reading=surveyed.reading)
     if surveyed.reading is None:
-        unread = surveyed.refusal and surveyed.nms.status == "missing"
-        return replace(found, unrecognised=str(surveyed.refusal) if unread else None)
+        if not surveyed.refusal or surveyed.nms.status == "present":
+            return found
+        description = starting_description(surveyed.probed, surveyed.shape.size, surveyed.shape.dims[0])
+        return replace(found, unrecognised=str(surveyed.refusal), description=description)
     settings = settle(request, graph, surveyed.reading.head)
     return replace(
         found,
         preprocess=settings.preprocess,
         preprocess_origin=settings.origins["preprocess"],
         names=settings.names,
+    )
+
+
+def _tried_out(
+    found: Inspection, graph: Model, request: Request, images: PathLike, progress: "Progress | None"
+) -> Inspection:
+    from deploytool.analysis.tryout import try_out  # loads OpenCV
+
+    runnable = graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph
+    detector = Detector(survey(runnable, choose_shape(runnable, request.input_shape), asked_for(request)))
+    head = found.reading.head if found.reading else found.contract.head if found.contract else None
+    settings = settle(request, graph, head, found.contract)
+    return replace(
+        found,
+        preprocess=settings.preprocess,
+        preprocess_origin=settings.origins["preprocess"],
+        tryout=try_out(detector, settings.preprocess, images, progress),
     )

@@ -4,7 +4,8 @@ from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
 from deploytool.graph.audit import is_nms
 from deploytool.graph.caps import cap_per_image, own_cap
 from deploytool.graph.filters import COMPARISONS
-from deploytool.graph.flow import KEEPS_VALUES, Flow, Step
+from deploytool.graph.flow import Flow, Step
+from deploytool.graph.labels import classes_of_pairs
 from deploytool.spec.suppression import MOST_BOXES
 
 
@@ -73,18 +74,11 @@ def _topk_over_pairs(model: Audited) -> Faults:
         return
     flow = model.flow
     for step in flow.after_the_network(flow.outputs.values()):
-        if step.op == "TopK" and (classes := _divisor(flow, step)):
+        if step.op == "TopK" and (classes := classes_of_pairs(flow, step)):
             yield (
                 step.location,
                 f"it ranks (box, class) pairs of {classes:g} classes, so one box can come out under several",
             )
-
-
-def _divisor(flow: Flow, topk: Step) -> float | None:
-    """A class is the remainder of a flat index."""
-    users = flow.downstream(topk.outputs[1:], stop=lambda step: step.op not in KEEPS_VALUES)
-    sizes = (flow.scalar(step.input(1)) for step in users if step.op in ("Mod", "Div"))
-    return next((size for size in sizes if size and size > 1), None)
 
 
 RULES = (

@@ -14,9 +14,11 @@ from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.batches import Progress
 from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, Labels, default_image_ids, read_labels
+from deploytool.data.masks import InstanceMask, masks_of
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike
+from deploytool.heads.asked import asked_for
 from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
@@ -25,6 +27,7 @@ from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import require_fit_for_head
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -37,6 +40,7 @@ class ImagePrediction:
     height: int
     detections: Detections  # clipped to the image
     before: Detections | None = None
+    masks: tuple[InstanceMask, ...] = ()  # one for each detection, if the model gives any
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ class Predictions:
     settings: Settings
     suppressed_on_host: bool  # the model is raw, and the NumPy reference did its post-processing
     warnings: tuple[str, ...]
-    category_ids: tuple[CocoId, ...] | None
+    category_ids: tuple[CocoId | None, ...] | None  # None for a class that the labels lack
     images: tuple[ImagePrediction, ...]
     inputs: tuple[Path, ...]  # every file that was read
 
@@ -79,7 +83,7 @@ def predict(
         raise InputError(f"--before needs a raw head, and '{before}' has none", hint="the model without NMS")
     head, settings = _settle(subject, request)
     spec = settings.suppression
-    categories = coco.category_ids(settings.names, head.classes if head else None) if coco else None
+    categories = coco.category_ids(settings.names, head) if coco else None
     for each in subjects:
         each.require_threshold(spec.conf)
 
@@ -93,6 +97,10 @@ def predict(
             else:
                 boxes = postprocess(result.above(spec.conf), spec)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
+            # A recording keeps too little of the prototypes to draw from.
+            if result.prototypes is not None and not subject.probed_tensor:
+                masks = masks_of(image.detections, result.prototypes, subject.facts.input_size, placement)
+                image = replace(image, masks=masks)
             if earlier and not isinstance(earlier[0], FinalBoxes):
                 image = replace(
                     image, before=placement.restore(candidates(earlier[0].above(spec.conf), spec))
@@ -107,10 +115,24 @@ def predict(
         model=subject.label,
         settings=settings,
         suppressed_on_host=subject.facts.head is not None,
-        warnings=(*subject.facts.objections, *([EMULATED] if subject.facts.emulated else [])),
+        warnings=(
+            *subject.facts.objections,
+            *([EMULATED] if subject.facts.emulated else []),
+            *_unlabelled(found, categories),
+        ),
         category_ids=None if categories is None else tuple(categories),
         images=tuple(found),
         inputs=(*read, *([Path(labels)] if labels else [])),
+    )
+
+
+def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId | None] | None) -> list[str]:
+    lacking = [kind for kind, id_ in enumerate(categories or ()) if id_ is None]
+    count = sum(np.isin(image.detections.classes, lacking).sum() for image in images) if lacking else 0
+    return (
+        [f"{count} boxes are of classes that the labels lack, and COCO results leave them out"]
+        if count
+        else []
     )
 
 
@@ -120,12 +142,25 @@ def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     if model.head:
         settings = settle(request, model, model.head, None, [recorded])
         settings.suppression.require_sense()
+        require_fit_for_head(settings.suppression, model.head)
         return model.head, settings
     contract = read_contract(model.metadata, model.label)
     head = contract.head if contract else None
     settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
-    if request.head and head and request.head != head.name:
+    if head and asked_for(request).differs_from(head):
         raise InputError(f"--head is built into '{model.label}' as {head.name}", hint="leave --head out")
+    if (
+        contract
+        and contract.embedded_input
+        and any(
+            getattr(settings.preprocess, name) != getattr(contract.preprocess, name)
+            for name in ("channels", "mean", "std")
+        )
+    ):
+        raise InputError(
+            f"the channel order, mean and std are built into '{model.label}': {contract.preprocess}",
+            hint="export the model again with other ones",
+        )
     given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
 
     _refuse_baked_settings(model.label, given, model.built_in(), settings.suppression)

@@ -1,16 +1,21 @@
 """Reading the outputs of a model that returns final boxes, ours or another exporter's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploytool.boxes.detections import Detections
-from deploytool.spec.tensors import OUTPUT_NAMES, bracketed
+from deploytool.boxes.detections import Detections, named_extras
+from deploytool.boxes.geometry import Floats
+from deploytool.spec.tensors import OUTPUT_NAMES, PROTOTYPES, Extra, ExtraShapes, bracketed
 
 Outputs = Mapping[str, NDArray[Any]]
+# Of [M,7] after the image's number: the first column of the box, the score's and the class's.
+FLAT_ORDERS = ((1, 5, 6), (1, 6, 5), (3, 2, 1))
+SAMPLED_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class FinalBoxes:
     detections: Detections
     capacity: int | None = None  # rows, padding included, where the layout fixes them
     layout_defects: tuple[str, ...] = ()
+    prototypes: Floats | None = None  # [P,H,W], of which the masks are weighted sums
 
     def defects(self) -> list[str]:
         return [*self.layout_defects, *self.detections.defects()]
@@ -27,41 +33,118 @@ def listing(outputs: Outputs) -> str:
     return "outputs: " + ", ".join(f"'{name}' {bracketed(tensor.shape)}" for name, tensor in outputs.items())
 
 
-def read_final(outputs: Outputs) -> list[FinalBoxes] | None:
-    """One entry per image, or None when the outputs are in no layout that is known to hold final boxes."""
+def sampled(maps: Floats) -> Floats:
+    """A few points of each, which is enough to compare and small enough to record. Again changes nothing."""
+    down, across = (-(-side // SAMPLED_SIDE) for side in maps.shape[-2:])
+    return np.ascontiguousarray(maps[..., down // 2 :: down, across // 2 :: across], np.float32)
+
+
+def read_final(outputs: Outputs, images: int, packed: ExtraShapes | None = None) -> list[FinalBoxes] | None:
+    """One entry per image, or None when the outputs are in no layout that is known to hold final boxes.
+
+    `packed` says what follows the sixth column of a table.
+    """
     tensors = list(outputs.values())
     if set(OUTPUT_NAMES) <= set(outputs):
         tensors = [outputs[name] for name in OUTPUT_NAMES]
     match [tensor.shape for tensor in tensors]:
         case [(b0, 1) | (b0,), (b1, k1, 4), (b2, k2), (b3, k3)] if b0 == b1 == b2 == b3 and k1 == k2 == k3:
-            return [_counted(*image) for image in zip(*tensors, strict=True)]
-        case [(_, _, 6)] if _whole(tensors[0][..., 5]):
-            return [_packed(table) for table in tensors[0]]
+            return _four_tensors(tensors, outputs)
+        case [(_, _, _)]:
+            return _packed(tensors[0], packed or {})
+        case [(b0, _, _), (b1, count, _, _)] if b0 == b1:
+            return _packed(tensors[0], {"mask_coefficients": (count,)}, tensors[1])
+        case [(b0, k0, 5), (b1, k1)] if (b0, k0) == (b1, k1) and tensors[1].dtype.kind == "i":
+            return _packed(np.dstack(tensors), {})
         case [(_, 6)] if _whole(tensors[0][:, 5]):
             table = tensors[0]
             return [FinalBoxes(_detections(table[:, :4], table[:, 4], table[:, 5]))]
-        case [(m0, 4), (m1,), (m2,)] if m0 == m1 == m2:
-            # torchvision's models differ in whether labels or scores come first.
-            scores, classes = sorted(tensors[1:], key=lambda tensor: tensor.dtype.kind != "f")
-            if scores.dtype.kind == "f" and classes.dtype.kind == "i":
-                return [FinalBoxes(_detections(tensors[0], scores, classes))]
+        case [(_, 7)]:
+            return _flat(tensors[0], images)
+        case [(m0, 4), (m1,), (m2,), *others] if {m0} == {m1, m2, *(each[:1] and each[0] for each in others)}:
+            return _torchvision(tensors[0], tensors[1:3], tensors[3:])
     return None
 
 
-def _counted(count: NDArray[Any], *columns: NDArray[Any]) -> FinalBoxes:
-    padded = _detections(*columns)
+def _four_tensors(tensors: Sequence[NDArray[Any]], outputs: Outputs) -> list[FinalBoxes] | None:
+    extras = {name: outputs[f"det_{name}"] for name in get_args(Extra) if f"det_{name}" in outputs}
+    prototypes = outputs.get(PROTOTYPES)
+    if any(each.shape[:2] != tensors[2].shape for each in extras.values()) or (
+        prototypes is not None and (prototypes.ndim != 4 or len(prototypes) != len(tensors[0]))
+    ):
+        return None
+    counted = (
+        _counted(count, columns, {name: each[image].astype(np.float32) for name, each in extras.items()})
+        for image, (count, *columns) in enumerate(zip(*tensors, strict=True))
+    )
+    return _with_prototypes(list(counted), prototypes)
+
+
+def _counted(count: NDArray[Any], columns: Sequence[NDArray[Any]], extras: dict[Extra, Floats]) -> FinalBoxes:
+    padded = replace(_detections(*columns), extras=extras)
     valid = int(count.item()) if 0 <= count.item() <= len(padded) else 0
     checks = {
         "a num_dets that is not a number of rows": valid == count.item(),
-        "padding that is not zero": not any(column[valid:].any() for column in columns),
+        "padding that is not zero": not any(each[valid:].any() for each in (*columns, *extras.values())),
         "scores that are not in falling order": not (np.diff(padded.scores[:valid]) > 0).any(),
     }
     return FinalBoxes(padded[:valid], len(padded), tuple(name for name, sound in checks.items() if not sound))
 
 
-def _packed(table: NDArray[Any]) -> FinalBoxes:
-    rows = table[table[:, 4] != 0]
-    return FinalBoxes(_detections(rows[:, :4], rows[:, 4], rows[:, 5]), len(table))
+def _packed(
+    tables: NDArray[Any], shapes: ExtraShapes, prototypes: NDArray[Any] | None = None
+) -> list[FinalBoxes] | None:
+    if tables.shape[2] != 6 + sum(map(math.prod, shapes.values())) or not _whole(tables[..., 5]):
+        return None
+    found = []
+    for table in tables.astype(np.float32, copy=False):
+        rows = table[table[:, 4] != 0]
+        boxes = rows[:, :4]
+        if "angles" in shapes:
+            boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+        detections = _detections(boxes, rows[:, 4], rows[:, 5])
+        found.append(FinalBoxes(replace(detections, extras=named_extras(rows[:, 6:], shapes)), len(table)))
+    return _with_prototypes(found, prototypes)
+
+
+def _flat(table: NDArray[Any], images: int) -> list[FinalBoxes] | None:
+    """Exporters order the columns in three ways. Only whole classes beside fractional scores tell which."""
+    fitting = [
+        _detections(table[:, box : box + 4], table[:, score], table[:, kind])
+        for box, score, kind in FLAT_ORDERS
+        if _whole(table[:, kind]) and not (np.abs(table[:, score]) > 1.001).any()
+    ]
+    if not fitting or not all(map(fitting[0].same_as, fitting[1:])) or not _whole(table[:, 0]):
+        return None
+    strays = ("rows of an image that is not in the batch",) * bool(
+        np.isin(table[:, 0], range(images), invert=True).any()
+    )
+    return [FinalBoxes(fitting[0][table[:, 0] == image], None, strays) for image in range(images)]
+
+
+def _torchvision(
+    boxes: NDArray[Any], pair: Sequence[NDArray[Any]], others: Sequence[NDArray[Any]]
+) -> list[FinalBoxes] | None:
+    """Its models differ in whether labels or scores come first."""
+    scores, classes = sorted(pair, key=lambda tensor: tensor.dtype.kind != "f")
+    extras: dict[Extra, Floats] = {}
+    match [each.shape[1:] for each in others]:
+        case [(1, _, _)]:
+            extras["mask_samples"] = sampled(others[0][:, 0])
+        case [(_, 3), (_,)]:
+            extras["keypoints"] = others[0].astype(np.float32)
+        case [_, *_]:
+            return None
+    if scores.dtype.kind != "f" or classes.dtype.kind != "i":
+        return None
+    return [FinalBoxes(replace(_detections(boxes, scores, classes), extras=extras))]
+
+
+def _with_prototypes(images: list[FinalBoxes], prototypes: NDArray[Any] | None) -> list[FinalBoxes]:
+    if prototypes is None:
+        return images
+    pairs = zip(images, prototypes.astype(np.float32, copy=False), strict=True)
+    return [replace(image, prototypes=own) for image, own in pairs]
 
 
 def _whole(values: NDArray[Any]) -> bool:
@@ -69,4 +152,5 @@ def _whole(values: NDArray[Any]) -> bool:
 
 
 def _detections(boxes: NDArray[Any], scores: NDArray[Any], classes: NDArray[Any]) -> Detections:
-    return Detections(boxes.astype(np.float32), scores.astype(np.float32), classes.astype(np.intp))
+    with np.errstate(all="ignore"):
+        return Detections(boxes.astype(np.float32), scores.astype(np.float32), classes.astype(np.intp))

@@ -110,5 +110,5 @@ def _acting(
     acts = (groups(others.classes, spec) == groups(box.classes, spec)[0]) & (
         others.scores >= box.scores[0] - 2 * score_slack(box.scores[0], tolerances)
     )
-    least, most = decay_range(box.boxes_xyxy[0], others.boxes_xyxy, spec, tolerances)
+    least, most = decay_range(box.shapes[0], others.shapes, spec, tolerances)
     return np.where(acts, least, np.float32(1)), np.where(acts, most, np.float32(1))

@@ -1,5 +1,7 @@
 """The reference suppression: plain, sequential and in float32. Every graph must give its result."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
@@ -24,14 +26,14 @@ def offers(anchors: Anchors, spec: Suppression) -> tuple[Indices, Indices]:
     boxes = anchors.boxes_xyxy[anchor]
     with np.errstate(all="ignore"):
         usable = well_formed(boxes) & (area(boxes) >= f32(spec.min_area))
+    if "angles" in anchors.extras:
+        usable &= np.isfinite(anchors.extras["angles"][anchor])
     return anchor[usable], kind[usable]
 
 
 def candidates(anchors: Anchors, spec: Suppression) -> Detections:
     """The best offers, by falling score. Ties go to the lower anchor, then the lower class."""
-    anchor, kind = offers(anchors, spec)
-    offered = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
-    return offered.ranked()[: spec.max_candidates]
+    return anchors.offered(*offers(anchors, spec)).ranked()[: spec.max_candidates]
 
 
 def groups(classes: Indices, spec: Suppression) -> Indices:
@@ -69,7 +71,7 @@ def suppress(ranked: Detections, spec: Suppression) -> Detections:
     """Emits the best remaining candidate, applies it to its competitors, and repeats."""
     if spec.nms == "none":
         return ranked[: spec.max_det]
-    boxes, scores, group = ranked.boxes_xyxy, ranked.scores.copy(), groups(ranked.classes, spec)
+    boxes, scores, group = ranked.shapes, ranked.scores.copy(), groups(ranked.classes, spec)
     remaining = np.arange(len(ranked))
     emitted: list[int] = []
     while len(remaining) and len(emitted) < spec.max_det:
@@ -80,7 +82,7 @@ def suppress(ranked: Detections, spec: Suppression) -> Detections:
         overlap = iou(boxes[best], boxes[rivals], spec.pixel_offset)
         scores[rivals] *= decay(boxes[best], boxes[rivals], spec, overlap)
         remaining = remaining[scores[remaining] > f32(spec.conf)]
-    return Detections(boxes, scores, ranked.classes)[np.array(emitted, np.intp)]
+    return replace(ranked, scores=scores)[np.array(emitted, np.intp)]
 
 
 def merge(ranked: Detections, spec: Suppression) -> Detections:
@@ -104,4 +106,4 @@ def merge(ranked: Detections, spec: Suppression) -> Detections:
         merged[best] = [*members[:, :2].min(0), *members[:, 2:].max(0)]
         kept.append(best)
         remaining = later[~absorbed]
-    return Detections(merged, ranked.scores, ranked.classes)[np.array(kept, np.intp)]
+    return replace(ranked, boxes_xyxy=merged)[np.array(kept, np.intp)]

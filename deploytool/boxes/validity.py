@@ -42,17 +42,17 @@ def is_valid_suppression(
         return False
     pool = _pool(anchors, spec, tolerances)
     entries, group = pool.entries, groups(pool.entries.classes, spec)
-    ranked = output.ranked()
-    for box, score, kind in zip(ranked.boxes_xyxy, ranked.scores, ranked.classes, strict=True):
+    ranked, shapes = output.ranked(), entries.shapes
+    for box, score, kind in zip(ranked.shapes, ranked.scores, ranked.classes, strict=True):
         fitting = np.flatnonzero((entries.classes == kind) & (pool.low <= score) & (score <= pool.high))
-        fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box, tolerances)]
+        fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box[:4], tolerances)]
         if not len(fitting) or score < pool.best_certain_score() or score < spec.conf * (1 - 1e-3):
             return False
         # Anchors of one object can look alike. A class flip is the less likely story, so it comes last.
         flipped = pool.flipped[fitting]
-        entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box).sum(1), flipped])[0]]
+        entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box[:4]).sum(1), flipped])[0]]
         rivals = np.flatnonzero(group == group[entry])
-        least, most = decay_range(box, entries.boxes_xyxy[rivals], spec, tolerances)
+        least, most = decay_range(box, shapes[rivals], spec, tolerances)
         pool.low[rivals] *= least
         pool.high[rivals] *= most
         used = pool.offer == pool.offer[entry]
@@ -70,7 +70,7 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
         best = np.where(np.isfinite(scores).all(1), scores.max(1), np.nan)[row]
         tied = anchors.scores[anchor, kind] >= best - 2 * score_slack(best, tolerances)
         anchor, kind, best = anchor[tied], kind[tied], best[tied]
-    entries = Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind)
+    entries = anchors.offered(anchor, kind)
     slack = score_slack(entries.scores, tolerances)
     low, high = np.maximum(entries.scores - slack, 0), entries.scores + slack
 

@@ -1,6 +1,7 @@
 """`--config FILE.toml`: options for every command, and a table such as `[export]` for one."""
 
 import difflib
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,14 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _as_typed(option: click.Parameter, value: Any, path: Path) -> Any:
     """As on the command line, so that both are validated alike. Paths start at the file's folder."""
+    if option.name == "head" and isinstance(value, dict):
+        return value
+    if (
+        option.name == "anchors"
+        and isinstance(value, list)
+        and all(isinstance(level, list) for level in value)
+    ):
+        return ";".join(re.sub(r"[][]", "", str(level)) for level in value)
     listed = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict) for item in listed):
         raise InputError(f"'{path}' has a table for {option.opts[-1]}", hint="a value, or a list of them")
@@ -88,6 +97,8 @@ def _as_typed(option: click.Parameter, value: Any, path: Path) -> Any:
         return items
     if option.name == "dynamic" and isinstance(value, bool):
         return "auto" if value else None
+    if option.name == "embed_preprocess" and isinstance(value, bool):
+        return "rgb" if value else "no"
     text = ",".join(items)
     if option.name == "names":
         from deploytool.data.names import names_files

@@ -8,18 +8,18 @@ import deploytool
 from deploytool.cli.config import spare_config
 from deploytool.cli.options import PATH, common_options, model_options, suppression_options
 
+# The options that may stand alone, and their values, of which the first is then meant.
+OPTIONAL_VALUES = {"--dynamic": ("auto", "batch", "size", "all"), "--embed-preprocess": ("rgb", "bgr", "no")}
+
 
 class ExportCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A bare --dynamic must not take the model for its value."""
-        pairs = zip_longest(args, args[1:])
-        bare = [
-            "--dynamic=auto"
-            if word == "--dynamic" and after not in ("auto", "batch", "size", "all")
-            else word
-            for word, after in pairs
+        """A bare option must not take the model for its value."""
+        whole = [
+            f"{word}={OPTIONAL_VALUES[word][0]}" if after not in OPTIONAL_VALUES.get(word, [after]) else word
+            for word, after in zip_longest(args, args[1:])
         ]
-        return super().parse_args(ctx, bare)
+        return super().parse_args(ctx, whole)
 
 
 @click.command(cls=ExportCommand)
@@ -32,6 +32,18 @@ class ExportCommand(click.Command):
     metavar="NAME",
     help="onnxruntime, tensorrt, efficientnms, portable or plugin.  [default: onnxruntime]",
 )
+@click.option(
+    "--outputs",
+    metavar="FORM",
+    help="tensors, packed (Ultralytics, DeepStream) or flat (Frigate).  [default: tensors]",
+)
+@click.option(
+    "--embed-preprocess",
+    metavar="[rgb|bgr|no]",
+    callback=lambda _context, _option, order: False if order == "no" else order,
+    help="Take resized uint8 [B,H,W,3] pixels, and normalise them in the graph. Alone: rgb.",
+)
+@click.option("--triton-config", type=PATH, help="Also write a config.pbtxt for Triton Inference Server.")
 @click.option(
     "--replace", is_flag=True, help="Swap the model's NMS for a new one, by default with its settings."
 )

@@ -52,7 +52,11 @@ model_options = _all_of(
     click.option(
         "--head",
         metavar="NAME",
-        help="Read the output as this head (yolov5, yolov8, ...) instead of recognising it.",
+        type=click.UNPROCESSED,
+        help="Read the outputs as this head (yolov5, yolov8, yolox, detr, ...) instead of recognising it.",
+    ),
+    click.option(
+        "--anchors", metavar='"W,H ...; ..."', help="A head's anchors in pixels, with ; between levels."
     ),
     shape_option("--input-shape", "For the sizes that the model leaves open. H,W will do."),
     click.option(
@@ -65,8 +69,20 @@ model_options = _all_of(
         help="Class names, or a .txt, .yaml or .json file of them.",
     ),
     click.option(
-        "--preprocess", metavar="PRESET", help="yolo, yolox, stretch or imagenet.  [default: by head]"
+        "--preprocess", metavar="PRESET", help="yolo, yolox, stretch, imagenet, ssd, ...  [default: by head]"
     ),
+    click.option(
+        "--resize",
+        metavar="HOW",
+        help="letterbox, top-left or stretch. This and the next seven change the preset.",
+    ),
+    click.option("--interpolation", metavar="HOW", help="linear, cubic or area."),
+    click.option("--pad", type=int, help="The grey around a resized picture, 0 to 255."),
+    click.option("--margin", metavar="PX", type=int, help="How much of each side the picture leaves free."),
+    click.option("--truncate/--no-truncate", default=None, help="Round a resized side down."),
+    click.option("--channels", metavar="rgb|bgr", help="The order that the model takes."),
+    click.option("--mean", metavar="A,B,C", help="Subtracted from pixels of 0 to 255, in that order."),
+    click.option("--std", metavar="A,B,C", help="What they are then divided by."),
 )
 
 suppression_options = _all_of(

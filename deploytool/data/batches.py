@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from deploytool.boxes.geometry import Floats
 from deploytool.data.images import ImageFile, read_bgr
-from deploytool.data.preprocess import Placement, to_canvas, write_tensor
+from deploytool.data.pixels import write_tensor
+from deploytool.data.preprocess import Placement, to_canvas
 from deploytool.spec.preprocess import Preprocess
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
@@ -42,7 +44,7 @@ def stream(
         tensor, placements, digests = np.empty((len(chunk), 3, *size), np.float32), [], []
         for file, planes in zip(chunk, tensor, strict=True):
             canvas, placement = to_canvas(read_bgr(file.path), size, preprocess)
-            write_tensor(canvas, preprocess, planes)
+            write_tensor(cv2.split(canvas), preprocess, planes)
             placements.append(placement)
             digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
         return Batch(chunk, placements, tensor, digests)

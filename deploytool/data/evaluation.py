@@ -10,6 +10,7 @@ from deploytool.boxes.geometry import well_formed
 from deploytool.data.images import ImageFile
 from deploytool.data.labels import AnnotatedLabels, read_labels
 from deploytool.errors import InputError
+from deploytool.spec.head import Head
 
 
 class GroundTruth:
@@ -37,11 +38,12 @@ class GroundTruth:
                 f"'{path}' has no boxes on these images", hint="--labels with their ground truth"
             )
 
-    def categories(self, names: Sequence[str] | None, classes: int | None) -> list[int]:
-        return [self._categories[str(id_)] for id_ in self._labels.category_ids(names, classes)]
+    def categories(self, names: Sequence[str] | None, head: Head | None) -> list[int | None]:
+        ids = self._labels.category_ids(names, head)
+        return [None if id_ is None else self._categories[str(id_)] for id_ in ids]
 
     def average_precision(
-        self, images: Sequence[Detections], categories: Sequence[int]
+        self, images: Sequence[Detections], categories: Sequence[int | None]
     ) -> tuple[float, float, float]:
         """AP, AP50 and AP75 of the model's categories, from boxes in the pixels of the pictures."""
         from faster_coco_eval import COCO, COCOeval_faster
@@ -58,14 +60,14 @@ class GroundTruth:
             for (x1, y1, x2, y2), score, kind in zip(
                 sound.boxes_xyxy.tolist(), sound.scores.tolist(), sound.classes.tolist(), strict=True
             )
-            if 0 <= kind < len(categories)
+            if 0 <= kind < len(categories) and categories[kind] is not None
         ]
         if not results:
             return 0, 0, 0
         truth = COCO(
             {
                 "images": [{"id": image} for image in range(1, self._images + 1)],
-                "categories": [{"id": category} for category in sorted(set(categories))],
+                "categories": [{"id": category} for category in sorted(set(filter(None, categories)))],
                 "annotations": [each for each in self._annotations if each["category_id"] in categories],
             }
         )

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
+from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
 from deploytool.files import PathLike, read_bytes
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
-
-Pixels = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)

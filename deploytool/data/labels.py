@@ -11,6 +11,7 @@ from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
 from deploytool.files import read_text
 from deploytool.spec.frozen import complaint
+from deploytool.spec.head import Head
 
 CocoId = int | str
 
@@ -55,18 +56,24 @@ class Labels(BaseModel):
             ids[found[0]] = file.name
         return list(ids)
 
-    def category_ids(self, names: Sequence[str] | None, classes: int | None) -> list[CocoId]:
-        """By name where the model has names. Otherwise class i is the i-th category by id."""
+    def category_ids(self, names: Sequence[str] | None, head: Head | None) -> list[CocoId | None]:
+        """By name where the model has names. Otherwise class i is the i-th category by id.
+
+        None is for a background, and for the classes of a model that has every category and more.
+        """
+        background = head.background if head else None
+        classes = head.classes - (background is not None) if head else None
         if len({category.id for category in self.categories}) < len(self.categories):
             raise InputError("the labels give two categories the same id", hint="an id of its own for each")
         if names:
             by_name = {category.name.strip(): category.id for category in self.categories}
-            if unknown := [name for name in names if name not in by_name]:
+            unknown = [name for kind, name in enumerate(names) if name not in by_name and kind != background]
+            if unknown and not (by_name and by_name.keys() <= set(names)):
                 raise InputError(
                     f"the labels have no category called {', '.join(map(repr, unknown[:5]))}",
                     hint="--names with the labels' spelling of each class",
                 )
-            return [by_name[name] for name in names]
+            return [by_name.get(name) for name in names]
         if classes != len(self.categories):
             raise InputError(
                 f"the labels have {len(self.categories)} categories and the model "
@@ -74,7 +81,10 @@ class Labels(BaseModel):
                 hint="--names, so that classes are matched by name",
             )
         # Padding sorts ids that were saved as text, such as "9" and "10", as numbers.
-        return sorted((category.id for category in self.categories), key=lambda id_: str(id_).zfill(20))
+        ids: list[CocoId | None] = [
+            *sorted((each.id for each in self.categories), key=lambda id_: str(id_).zfill(20))
+        ]
+        return ids if background is None else [*ids[:background], None, *ids[background:]]
 
 
 class AnnotatedLabels(Labels):

@@ -13,6 +13,7 @@ from deploytool.errors import InputError, gist
 from deploytool.files import read_text
 from deploytool.spec.metadata import names_in_order
 
+BACKGROUND = "background"
 LISTS = (".txt", ".names")
 DOCUMENTS = (".yaml", ".yml", ".json")
 

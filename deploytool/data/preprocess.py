@@ -6,9 +6,11 @@ import cv2
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats
-from deploytool.data.images import Pixels
+from deploytool.boxes.geometry import Floats, outlines
+from deploytool.data.pixels import Pixels
 from deploytool.spec.preprocess import Preprocess
+
+FILTERS = {"linear": cv2.INTER_LINEAR, "cubic": cv2.INTER_CUBIC, "area": cv2.INTER_AREA}
 
 
 @dataclass(frozen=True)
@@ -20,19 +22,36 @@ class Placement:
     offset: tuple[int, int]
 
     def restore(self, detections: Detections) -> Detections:
-        """Undoes the resize and clips to the picture."""
-        picture, resized, offset = (np.tile(pair, 2) for pair in (self.picture, self.resized, self.offset))
-        boxes = np.clip((detections.boxes_xyxy - offset) * picture / resized, 0, picture)
-        return replace(detections, boxes_xyxy=boxes.astype(np.float32))
+        """Undoes the resize, and clips upright boxes to the picture."""
+        extras = dict(detections.extras)
+        if "keypoints" in extras:
+            points = extras["keypoints"]
+            extras["keypoints"] = np.concatenate([self._in_picture(points[..., :2]), points[..., 2:]], -1)
+        if "angles" in extras:
+            # A stretch shears a box that is turned. It keeps its centre, and the direction of its width.
+            corners = self._in_picture(outlines(detections.shapes))
+            along, across = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 0]
+            half = np.column_stack([np.hypot(*along.T), np.hypot(*across.T)]) / 2
+            turn = np.arctan2(along[:, 1], along[:, 0]) - extras["angles"]
+            extras["angles"] = extras["angles"] + np.arctan(np.tan(turn)) * along.any(1)
+            boxes = np.hstack([corners.mean(1) - half, corners.mean(1) + half])
+        else:
+            boxes = np.clip(self._in_picture(detections.boxes_xyxy.reshape(-1, 2, 2)), 0, self.picture)
+        return replace(detections, boxes_xyxy=boxes.reshape(-1, 4).astype(np.float32), extras=extras)
+
+    def _in_picture(self, points: Floats) -> Floats:
+        return np.asarray((points - self.offset) * self.picture / self.resized, np.float32)
 
 
 def place(picture: tuple[int, int], canvas: tuple[int, int], preprocess: Preprocess) -> Placement:
     if preprocess.resize == "stretch":
         return Placement(picture, canvas, (0, 0))
     centred = preprocess.resize == "letterbox"
-    scale = min(canvas[0] / picture[0], canvas[1] / picture[1])
-    # The makers differ: Ultralytics rounds the resized sides and YOLOX truncates them.
-    width, height = (max(1, round(side * scale) if centred else int(side * scale)) for side in picture)
+    scale = min((room - preprocess.margin) / side for room, side in zip(canvas, picture, strict=True))
+
+    width, height = (
+        max(1, int(side * scale) if preprocess.truncate else round(side * scale)) for side in picture
+    )
     offset = ((canvas[0] - width) // 2, (canvas[1] - height) // 2) if centred else (0, 0)
     return Placement(picture, (width, height), offset)
 
@@ -42,23 +61,6 @@ def to_canvas(bgr: Pixels, size: tuple[int, int], preprocess: Preprocess) -> tup
     placement = place((bgr.shape[1], bgr.shape[0]), (size[1], size[0]), preprocess)
     (left, top), (width, height) = placement.offset, placement.resized
     canvas = np.full((*size, 3), preprocess.pad, np.uint8)
-    canvas[top : top + height, left : left + width] = cv2.resize(bgr, (width, height))
+    resized = cv2.resize(bgr, (width, height), interpolation=FILTERS[preprocess.interpolation])
+    canvas[top : top + height, left : left + width] = resized
     return canvas, placement
-
-
-def write_tensor(canvas: Pixels, preprocess: Preprocess, tensor: Floats) -> None:
-    """Into [3,H,W]."""
-    planes = cv2.split(canvas)[:: -1 if preprocess.channels == "rgb" else 1]
-    for plane, result, mean, std in zip(planes, tensor, preprocess.mean, preprocess.std, strict=True):
-        np.divide(
-            np.subtract(plane, np.float32(mean), dtype=np.float32) if mean else plane,
-            np.float32(std),
-            out=result,
-            dtype=np.float32,
-        )
-
-
-def blank_tensor(size: tuple[int, int], preprocess: Preprocess) -> Floats:
-    tensor = np.empty((3, *size), np.float32)
-    write_tensor(np.full((*size, 3), preprocess.pad, np.uint8), preprocess, tensor)
-    return tensor

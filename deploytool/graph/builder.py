@@ -23,7 +23,10 @@ LoopBody = Callable[..., Sequence["Value"]]
 
 
 class Builder:
-    """Adds nodes to a graph. Within `loop` and `call`, they go to the body that is being built."""
+    """Adds nodes to a graph. Within `loop` and `call`, they go to the body that is being built.
+
+    It also offers the `Operations` that decoding is written in.
+    """
 
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = graph
@@ -64,6 +67,34 @@ class Builder:
         if self.graph.opset >= 13:
             return self.node("Split", [value, self.constant(sizes)], dtypes, axis=axis)
         return self.node("Split", [value], dtypes, axis=axis, split=list(sizes))
+
+    def cast(self, value: "Value", dtype: DTypeLike) -> "Value":
+        return value.cast(dtype)
+
+    def transpose(self, value: "Value", *order: int) -> "Value":
+        return value.transpose(*order)
+
+    def reshape(self, value: "Value", shape: Sequence[int]) -> "Value":
+        return value.reshape(shape)
+
+    def expand(self, value: "Value", shape: "Value") -> "Value":
+        return value.expand(shape)
+
+    def pick(self, table: "Value", indices: "Value") -> "Value":
+        return table.pick(indices, axis=0)
+
+    def total(self, value: "Value", axis: int) -> "Value":
+        return value.sum(axis)
+
+    def elementwise(self, op: str, value: "Value", *others: "Value") -> "Value":
+        return value.apply(op, *others)
+
+    def softmax(self, value: "Value", axis: int) -> "Value":
+        if self.graph.opset >= 13:
+            return value.apply("Softmax", axis=axis)
+        # The older operator takes in every later axis too.
+        weights = (value - value.max(axis)).apply("Exp")
+        return weights / weights.sum(axis)
 
     def count_to(self, limit: "Value") -> "Value":
         """0, 1, 2 and so on, below a limit of shape [1]."""

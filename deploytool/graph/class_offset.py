@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from deploytool.graph.flow import Flow, Step
+from deploytool.graph.labels import classes_compared
 
 LARGEST_STRIDE = 64
 
@@ -50,8 +51,6 @@ def _separates(flow: Flow, factor: str) -> bool:
 
 
 def _classes(flow: Flow, labels: str) -> int | None:
-    for step in flow.after_the_network([labels]):
-        shape, axis = flow.shape(step.input(0)), step.attribute("axis") or 0
-        if step.op == "ArgMax" and -len(shape) <= axis < len(shape) and isinstance(size := shape[axis], int):
-            return size
-    return None
+    return next(
+        filter(None, (classes_compared(flow, step) for step in flow.after_the_network([labels]))), None
+    )

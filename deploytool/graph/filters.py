@@ -33,6 +33,8 @@ def score_threshold(flow: Flow, nms: Step, own: float | None) -> float | None:
 
 
 def _passed_on(flow: Flow, step: Step) -> Sequence[str]:
+    if step.op == "Concat" and step.attribute("axis") == 0:  # more rows of the same
+        return step.inputs
     if step.op in JOINS_VALUES:
         # Of a table's columns, only a maximum over the classes is known to be a score.
         return [name for name in step.inputs if any(each.op == "ReduceMax" for each in flow.origins(name))]

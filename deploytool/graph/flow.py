@@ -123,7 +123,7 @@ class Flow:
         if step.op not in HAS_WEIGHTS:
             return False
         # A vector of weights is arithmetic: the expectation over distance bins, or a sum.
-        weights = filter(None, map(self._constant, step.inputs))
+        weights = filter(None, map(self.constant, step.inputs))
         return any(sum(size > 1 for size in tensor.dims) > 1 for tensor in weights)
 
     def learned_outputs(self) -> set[str]:
@@ -138,14 +138,14 @@ class Flow:
     def _converts_boxes(self, step: Step) -> bool:
         """Some exporters get corners from centres and sizes with a 4 by 4 matrix."""
         return step.op == "MatMul" and any(
-            list(tensor.dims) == [4, 4] for tensor in filter(None, map(self._constant, step.inputs))
+            list(tensor.dims) == [4, 4] for tensor in filter(None, map(self.constant, step.inputs))
         )
 
     def is_quantised(self) -> bool:
         return any(step.op in QUANTISED for step in self.steps)
 
     def scalar(self, name: str) -> float | None:
-        tensor = self._constant(name)
+        tensor = self.constant(name)
         if tensor is None or np.prod(tensor.dims) != 1 or tensor.data_type == onnx.TensorProto.STRING:
             return None
         return as_written(onnx.numpy_helper.to_array(tensor).ravel()[0])
@@ -170,7 +170,7 @@ class Flow:
             tensors, lambda name: [self._producers[name]] if name and name in self._producers else [], onward
         )
 
-    def _constant(self, name: str) -> onnx.TensorProto | None:
+    def constant(self, name: str) -> onnx.TensorProto | None:
         for _ in range(DEEPEST_NESTING):
             step = self._producers.get(name)
             if step is None or step.op not in KEEPS_VALUES or not step.inputs:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploytool.boxes.geometry import TINY
+from deploytool.boxes.oriented import Gaussian, probiou
 from deploytool.graph.builder import Value
 
-FIELD_ROWS = (2, 2, 1, 1)
-TABLE_ROWS = sum(FIELD_ROWS)
+
+def field_rows(oriented: bool = False) -> tuple[int, ...]:
+    return (2, 2, 1, 1, *[1, 1] * oriented)
 
 
 @dataclass(frozen=True)
@@ -19,26 +21,39 @@ class Boxes:
     high: Value
     area: Value
     group: Value
+    cos: Value | None = None
+    sin: Value | None = None
 
     @classmethod
-    def of(cls, table: Value) -> "Boxes":
-        return cls(*table.builder.split(table, FIELD_ROWS, axis=0))
+    def of(cls, table: Value, oriented: bool = False) -> "Boxes":
+        return cls(*table.builder.split(table, field_rows(oriented), axis=0))
+
+    def gaussian(self) -> Gaussian:
+        centre, size = (self.low + self.high) * 0.5, self.high - self.low
+        (x, y), (width, height) = (pair.builder.split(pair, [1, 1], axis=0) for pair in (centre, size))
+        return Gaussian(x, y, width, height, self.cos, self.sin)
 
     def shorter_side(self) -> Value:
         return (self.high - self.low).min(0)
 
 
-def box_table(boxes_xyxy: Value, scores: Value, groups: Value, pixel_offset: bool) -> Value:
-    """[6,B,M]: the fields of `Boxes`, in one tensor so that one gather picks them all."""
+def box_table(
+    boxes_xyxy: Value, scores: Value, groups: Value, pixel_offset: bool, angles: Value | None = None
+) -> Value:
+    """[rows,B,M]: the fields of `Boxes`, in one tensor so that one gather picks them all."""
     builder = scores.builder
     corners = boxes_xyxy.transpose(2, 0, 1).where(scores > 0)  # a NaN in an unused row would spread
     low, high = builder.split(corners, [2, 2], axis=0)
     area = _area(high - low, pixel_offset).maximum(TINY)
-    return builder.concat([corners, area, groups.cast(np.float32).unsqueeze(0)], axis=0)
+    turns = [angles.where(scores > 0).apply(op).unsqueeze(0) for op in ("Cos", "Sin")] if angles else []
+    return builder.concat([corners, area, groups.cast(np.float32).unsqueeze(0), *turns], axis=0)
 
 
 def iou(a: Boxes, b: Boxes, pixel_offset: bool) -> Value:
     """0 between boxes of different groups."""
+    if a.cos:
+        overlap: Value = probiou(a.gaussian(), b.gaussian(), a.cos.builder)
+        return overlap.where(a.group.equals(b.group) & (overlap > 0))
     shared = _area(a.high.minimum(b.high) - a.low.maximum(b.low), pixel_offset)
     return shared / (a.area + b.area - shared) * a.group.equals(b.group).cast(np.float32)
 

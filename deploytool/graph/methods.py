@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from deploytool.graph.builder import Value
-from deploytool.graph.geometry import Boxes, box_table, centre_penalty, iou
+from deploytool.graph.geometry import Boxes, box_table, centre_penalty, field_rows, iou
 from deploytool.graph.select import Candidates
 from deploytool.spec.suppression import Method, Suppression
 
@@ -25,6 +26,14 @@ class Rule:
 
     spec: Suppression
     settings: Mapping[str, Value]
+    oriented: bool = False
+
+    def boxes(self, table: Value) -> Boxes:
+        return Boxes.of(table, self.oriented)
+
+    @property
+    def table_rows(self) -> int:
+        return sum(field_rows(self.oriented))
 
     @property
     def conf(self) -> Value:
@@ -57,7 +66,7 @@ class Rule:
         return 1 - influence.sum(axis, keep=False).minimum(1)
 
 
-# From the table of boxes [6,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
+# From the table of boxes [rows,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
 Algorithm = Callable[[Value, Value, Rule], Value]
 
 
@@ -72,10 +81,13 @@ def suppress(ranked: Candidates, classes: int, spec: Suppression, algorithm: Alg
     if spec.nms == "none":
         return ranked
 
-    def body(boxes: Value, scores: Value, groups: Value, settings: Mapping[str, Value]) -> list[Value]:
-        return [final_scores(boxes, scores, groups, spec, settings, algorithm)]
+    def body(boxes: Value, scores: Value, groups: Value, *rest: Any) -> list[Value]:
+        *angles, settings = rest
+        return [final_scores(boxes, scores, groups, spec, settings, algorithm, *angles)]
 
     inputs = [ranked.boxes_xyxy, ranked.scores, competing_groups(ranked.classes, classes, spec)[0]]
+    if ranked.extras and ranked.oriented:
+        inputs.append(ranked.extras.pick(-1, axis=2))
     (scores,) = ranked.scores.builder.call(FUNCTION_NAMES[spec.nms], inputs, used_settings(spec), body)
     return replace(ranked, scores=scores)
 
@@ -87,8 +99,10 @@ def final_scores(
     spec: Suppression,
     settings: Mapping[str, Value],
     algorithm: Algorithm,
+    angles: Value | None = None,
 ) -> Value:
-    return algorithm(box_table(boxes, scores, groups, spec.pixel_offset), scores, Rule(spec, settings))
+    table = box_table(boxes, scores, groups, spec.pixel_offset, angles)
+    return algorithm(table, scores, Rule(spec, settings, oriented=angles is not None))
 
 
 def used_settings(spec: Suppression) -> dict[str, float]:

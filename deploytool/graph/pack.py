@@ -1,4 +1,4 @@
-"""From surviving candidates to the four output tensors."""
+"""From surviving candidates to tensors of a fixed size."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def finish_ranked(best: Candidates, spec: Suppression) -> list[Value]:
 
 
 def pack(best: Candidates, rows: int) -> list[Value]:
-    """num_dets [B,1], boxes [B,rows,4], scores [B,rows] and classes [B,rows], padded with zeros."""
+    """num_dets [B,1], boxes [B,rows,4], scores [B,rows], classes [B,rows] and any extras, zero-padded."""
     valid = best.scores > 0
     flags = valid.cast(np.int32)
     missing = valid.builder.constant([rows]) - best.scores.size(1) if best.rows is None else None
@@ -35,4 +35,5 @@ def pack(best: Candidates, rows: int) -> list[Value]:
         padded(best.boxes_xyxy.where(valid.unsqueeze(2)), [0, 1, 0]),
         padded(best.scores, [0, 1]),
         padded(best.classes.cast(np.int32) * flags, [0, 1]),
+        *([padded(best.extras.where(valid.unsqueeze(2)), [0, 1, 0])] if best.extras else []),
     ]

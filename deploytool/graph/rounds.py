@@ -8,7 +8,6 @@ the best few, which keeps work and memory far below a table of all pairs.
 import numpy as np
 
 from deploytool.graph.builder import Value
-from deploytool.graph.geometry import TABLE_ROWS, Boxes
 from deploytool.graph.methods import Rule
 
 WINDOW = 48
@@ -31,7 +30,9 @@ def _one_image(table: Value, scores: Value, rule: Rule) -> Value:
     def step(_: Value, final: Value, places: Value, live: Value, table: Value) -> list[Value]:
         rows, best = _unrivalled(table, live, rule)
         final = final.put(places.take(rows, axis=0), best)
-        influence = rule.influence(Boxes.of(_columns(table, rows).unsqueeze(2)), Boxes.of(table.unsqueeze(1)))
+        influence = rule.influence(
+            rule.boxes(_columns(table, rows, rule).unsqueeze(2)), rule.boxes(table.unsqueeze(1))
+        )
         live = (live * rule.decay(influence, axis=1).reshape([-1])).put(rows, best * 0)
         left, left_scores, left_table = _still_live(live, table, rule)
         return [_unfinished(live, final, rule), final, places.take(left, axis=0), left_scores, left_table]
@@ -45,8 +46,8 @@ def _unrivalled(table: Value, live: Value, rule: Rule) -> tuple[Value, Value]:
     """The rows and scores of those among the best that no better box acts on."""
     window = live.shape().minimum(WINDOW)
     best, rows = live.top(window)
-    leaders, rank = _columns(table, rows), live.builder.count_to(window)
-    influence = rule.influence(Boxes.of(leaders.unsqueeze(2)), Boxes.of(leaders.unsqueeze(1)))
+    leaders, rank = _columns(table, rows, rule), live.builder.count_to(window)
+    influence = rule.influence(rule.boxes(leaders.unsqueeze(2)), rule.boxes(leaders.unsqueeze(1)))
     from_better = influence * (rank.unsqueeze(1) < rank).cast(np.float32)
     free = from_better.sum(0, 1, keep=False).equals(0)
     return rows.compress(free), best.compress(free)
@@ -55,12 +56,12 @@ def _unrivalled(table: Value, live: Value, rule: Rule) -> tuple[Value, Value]:
 def _still_live(scores: Value, table: Value, rule: Rule) -> tuple[Value, Value, Value]:
     # Compress is four times as fast as NonZero.
     rows = scores.builder.count_to(scores.shape()).compress(scores > rule.conf)
-    return rows, scores.take(rows, axis=0), _columns(table, rows)
+    return rows, scores.take(rows, axis=0), _columns(table, rows, rule)
 
 
-def _columns(table: Value, indices: Value) -> Value:
+def _columns(table: Value, indices: Value, rule: Rule) -> Value:
     # Several times as fast as Gather, which copies one number at a time.
-    return table.take(indices.expand([TABLE_ROWS, 1]), axis=1)
+    return table.take(indices.expand([rule.table_rows, 1]), axis=1)
 
 
 def _unfinished(live: Value, final: Value, rule: Rule) -> Value:

@@ -4,14 +4,14 @@ Few anchors pass the threshold. Where sizes may follow the data, those are found
 head in its own layout, and only they are transposed, decoded and sorted.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deploytool.boxes.decode import decode
+from deploytool.boxes.decode import Decoded, class_probabilities, decode, gate
 from deploytool.boxes.geometry import LONGEST_SIDE
 from deploytool.graph.builder import Value
-from deploytool.spec.head import BOX_CHANNELS, Head
+from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import Suppression
 
 
@@ -22,6 +22,8 @@ class HeadFacts:
     head: Head
     anchors: int | None = None  # None when the image size is free
     probabilities: bool = True  # scores are in 0..1, which lets most anchors be skipped unread
+    size: Size | None = None  # of the image, where it is fixed
+    image: Value | None = None  # otherwise its width and height, if decoding needs them
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Candidates:
     scores: Value  # [B,M]
     classes: Value  # [B,M]
     rows: int | None  # M, where it is fixed
+    extras: Value | None = None  # [B,M,E]
+    oriented: bool = False  # the last of the extras is then the angle
 
     def count(self, limit: int) -> Value:
         """[1]: M, or `limit` if that is less."""
@@ -42,14 +46,24 @@ class Candidates:
     def best(self, limit: int) -> "Candidates":
         """Up to `limit` rows, by falling score. Equal scores keep their order."""
         scores, order = self.scores.top(self.count(limit))
-        rows = self.rows and min(self.rows, limit)
-        return Candidates(self.boxes_xyxy.take_rows(order), scores, self.classes.take(order, axis=1), rows)
+        return self.at(order, scores, self.classes.take(order, axis=1), self.rows and min(self.rows, limit))
+
+    def at(self, places: Value, scores: Value, classes: Value, rows: int | None) -> "Candidates":
+        """The boxes and extras at those places, with these scores and classes."""
+        extras = self.extras and self.extras.take_rows(places)
+        return Candidates(self.boxes_xyxy.take_rows(places), scores, classes, rows, extras, self.oriented)
 
 
 def select_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
     head = facts.head
-    channels = _promising_anchors(raw, head, spec.conf) if facts.probabilities else _channels_first(raw, head)
-    return _ranked(_offers(channels, None, head, spec), spec)
+    if not facts.probabilities:
+        return _ranked(_offers(_every_anchor(raw, facts), None, head, spec), spec)
+    index = _promising_anchors(raw, head, spec.conf)
+    if head.channel_axis == 1:
+        channels = raw.take(index.unsqueeze(1).expand([1, head.channels, 1]), axis=2)
+    else:
+        channels = raw.take_rows(index).transpose(0, 2, 1)
+    return _ranked(_offers(_decoded(channels, facts, index.unsqueeze(1)), None, head, spec), spec)
 
 
 def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
@@ -58,38 +72,55 @@ def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
 
 def offer_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
     """Not ranked or capped yet, and `rows` is a lower bound. Equal scores are already in order."""
-    channels = _channels_first(raw, facts.head)
+    found = _every_anchor(raw, facts)
     if facts.anchors is None:
         # Empty anchors, so that there are enough rows however small the image.
-        channels = channels.pad([0, 0, 0, 0, 0, spec.max_candidates])
-    return _offers(channels, facts.anchors or spec.max_candidates, facts.head, spec)
+        more = [0, 0, 0, 0, 0, spec.max_candidates]
+        found = Decoded(
+            found.boxes_xyxy.pad(more), found.scores.pad(more), found.extras and found.extras.pad(more)
+        )
+    return _offers(found, facts.anchors or spec.max_candidates, facts.head, spec)
 
 
 def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
     return offers if spec.multi_label else offers.best(spec.max_candidates)
 
 
-def _channels_first(raw: Value, head: Head) -> Value:
-    return raw if head.channel_axis == 1 else raw.transpose(0, 2, 1)
+def _every_anchor(raw: Value, facts: HeadFacts) -> Decoded:
+    builder, channels = raw.builder, raw if facts.head.channel_axis == 1 else raw.transpose(0, 2, 1)
+    count = builder.constant([facts.anchors]) if facts.anchors else channels.size(2)
+    return _decoded(channels, facts, builder.count_to(count).reshape([1, 1, -1]))
+
+
+def _decoded(channels: Value, facts: HeadFacts, index: Value) -> Decoded:
+    image = channels.builder.constant(facts.size[::-1]) if facts.size else facts.image
+    return decode(channels, facts.head, channels.builder, image, index)
 
 
 def _promising_anchors(raw: Value, head: Head, conf: float) -> Value:
-    """[B,channels,M]: those that may pass, in order. Quieter images are filled up with some that fail."""
+    """[B,M]: those that may pass, in order. Quieter images are filled up with some that fail."""
     # The margin covers rounding in the bound, also where a GPU sums in reduced precision.
     hopeless = _score_bound(raw, head) < conf * 0.99 - 1e-7 * head.classes
     promising = (~hopeless).cast(np.float32)
-    _, anchors = promising.top(_most_in_an_image(promising))
-    if head.channel_axis == 1:
-        return raw.take(anchors.unsqueeze(1).expand([1, head.channels, 1]), axis=2)
-    return raw.take_rows(anchors).transpose(0, 2, 1)
+    return promising.top(_most_in_an_image(promising))[1]
 
 
 def _score_bound(raw: Value, head: Head) -> Value:
     """[B,N]: at least the best score of each anchor, or NaN."""
-    if head.objectness:
-        return raw.pick(BOX_CHANNELS, axis=head.channel_axis)
+    axis, builder = head.channel_axis, raw.builder
+    if head.objectness or "score" in head.roles:
+        column = raw.pick(head.span("objectness" if head.objectness else "score").start, axis)
+        factor: Value = gate(column, head, builder)
+        return factor
+    counted, classes = np.zeros(head.channels, np.bool_), head.span("classes")
+    counted[classes] = np.arange(head.classes) != head.background
+    if head.scores != "probabilities":
+        logits = raw.apply(
+            "Slice", *(builder.constant([each]) for each in (classes.start, classes.stop, axis))
+        )
+        raw, counted = class_probabilities(logits, head, builder, axis), counted[classes]
     # A sum bounds the maximum. A score of -inf must not hide the anchor's other classes.
-    return _weighted_sum(raw, np.arange(head.channels) >= BOX_CHANNELS, head.channel_axis).apply("Abs")
+    return _weighted_sum(raw, counted, axis).apply("Abs")
 
 
 def _weighted_sum(values: Value, weights: np.typing.NDArray[np.bool_], axis: int) -> Value:
@@ -107,39 +138,40 @@ def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
     return flags.sum(1, keep=False).max(0).apply("Clip", 1, limit).cast(np.int64)
 
 
-def _offers(channels: Value, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
-    boxes, scores = decode(channels, head, channels.builder)
-    low, high = channels.builder.split(boxes, [2, 2], axis=1)
+def _offers(found: Decoded, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
+    boxes, scores, oriented = found.boxes_xyxy, found.scores, "angles" in head.extras
+    low, high = boxes.builder.split(boxes, [2, 2], axis=1)
     size = high - low
     # No squares: where a builder is left to choose fp16, they overflow for a side of 256 pixels.
     usable = ((size >= 0) & (size < LONGEST_SIDE)).cast(np.float32).sum(1) > 1
     if spec.min_area:
         usable = usable & (size.product(1) >= spec.min_area)
-    offer = _every_class if spec.multi_label else _best_class
-    return offer(boxes.transpose(0, 2, 1), scores, usable, anchors, head, spec)
+    if found.extras and oriented:
+        usable = usable & (found.extras.pick([head.extra_channels - 1], axis=1).apply("Abs") < np.inf)
+    extras = found.extras and found.extras.transpose(0, 2, 1)
+    every = Candidates(boxes.transpose(0, 2, 1), scores, scores, anchors, extras, oriented)
+    return (_every_class if spec.multi_label else _best_class)(every, usable, head, spec)
 
 
-def _best_class(
-    boxes: Value, scores: Value, usable: Value, anchors: int | None, head: Head, spec: Suppression
-) -> Candidates:
+def _best_class(every: Candidates, usable: Value, head: Head, spec: Suppression) -> Candidates:
+    """`every` still has the scores of all classes, [B,C,M]."""
+    scores = every.scores
     classes = scores.argmax(1)
     best = scores.take(classes, axis=1)
     best = best.where(usable & (best > spec.conf)).reshape([0, -1])
     # TensorRT-RTX has no float32 MatMul for Turing GPUs.
     total = (
-        scores.sum(1, keep=False) if anchors else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
+        scores.sum(1, keep=False) if every.rows else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
     )
     finite = total.apply("Abs") < np.inf
-    return Candidates(boxes, best.where(finite), classes.reshape([0, -1]), anchors)
+    return replace(every, scores=best.where(finite), classes=classes.reshape([0, -1]))
 
 
-def _every_class(
-    boxes: Value, scores: Value, usable: Value, anchors: int | None, head: Head, spec: Suppression
-) -> Candidates:
+def _every_class(every: Candidates, usable: Value, head: Head, spec: Suppression) -> Candidates:
     # Anchor by anchor, so that ties go to the lower anchor and then the lower class.
-    flat = (scores * usable.cast(np.float32)).transpose(0, 2, 1).reshape([0, -1])
+    flat = (every.scores * usable.cast(np.float32)).transpose(0, 2, 1).reshape([0, -1])
     offered = (flat > spec.conf) & (flat < np.inf)
-    rows = anchors and min(anchors * head.classes, spec.max_candidates)
+    rows = every.rows and min(every.rows * head.classes, spec.max_candidates)
     count = [rows] if rows else _most_in_an_image(offered.cast(np.float32), spec.max_candidates)
     best, pair = flat.where(offered).top(count)
-    return Candidates(boxes.take_rows(pair / head.classes), best, pair.apply("Mod", head.classes), rows)
+    return every.at(pair / head.classes, best, pair.apply("Mod", head.classes), rows)

@@ -1,21 +1,29 @@
 """Appending post-processing to a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from deploytool.boxes.grid import Grid
+from deploytool.boxes.table import joined
 from deploytool.graph.builder import LOWEST_OPSET, Builder, Value
+from deploytool.graph.consumers import in_form
+from deploytool.graph.inputs import embed_preprocessing, image_of
+from deploytool.graph.load import inputs_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.select import HeadFacts
+from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
 from deploytool.graph.surgery import export_like
 from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
 from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import Head
+from deploytool.spec.metadata import for_packed_outputs
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.targets import Target, require_expressible
-from deploytool.spec.tensors import OUTPUT_NAMES
+from deploytool.spec.targets import Target, require_expressible, require_fit_for_head, require_room
+from deploytool.spec.tensors import OutputForm
 
 TARGETS = {
     "onnxruntime": onnxruntime.lower,
@@ -31,32 +39,58 @@ class Spliced:
     model: onnx.ModelProto
     head: Head
     spec: Suppression
-    head_tensor: str  # the float32 tensor that the new nodes start from
+    head_tensor: str  # the float32 table that selection starts from
+
+
+def under_contract(source: onnx.ModelProto, facts: HeadFacts, contract: Contract) -> Spliced:
+    """All that the contract describes, and the contract itself."""
+    spliced = splice(source, facts, contract.target, contract.suppression, contract.outputs)
+    if contract.outputs == "packed":
+        metadata = {entry.key: entry.value for entry in source.metadata_props}
+        onnx.helper.set_model_props(
+            spliced.model, for_packed_outputs(metadata, contract, inputs_of(source)[0].shape)
+        )
+    if contract.embedded_input:
+        spliced = replace(
+            spliced, model=embed_preprocessing(spliced.model, contract.preprocess, contract.embedded_input)
+        )
+    embed_contract(spliced.model, contract)
+    return spliced
 
 
 def splice(
-    source: onnx.ModelProto, output: str, facts: HeadFacts, target: Target, spec: Suppression
+    source: onnx.ModelProto, facts: HeadFacts, target: Target, spec: Suppression, form: OutputForm = "tensors"
 ) -> Spliced:
-    """Replaces the model's outputs by the detections in `output`. The source is left as it is."""
+    """Replaces the model's outputs by the detections in them. The source is left as it is."""
+    head = facts.head
     require_expressible(target, spec)
+    require_fit_for_head(spec, head)
+    require_room(target, head, form)
     graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
-    builder = Builder(graph)
-    tensor = next(each for each in graph.outputs if each.name == output)
-    _free_output_names(builder)
+    builder, image = Builder(graph), image_of(graph)
+    outputs = {each.name: Value(builder, each, np.dtype(each.dtype)) for each in graph.outputs}
 
-    raw = Value(builder, tensor, np.dtype(tensor.dtype)).cast(np.float32)
-    results = TARGETS[target](raw, facts, spec)
-    batch, rows = _batch_size(graph), spec.max_det
-    shapes = [[batch, 1], [batch, rows, 4], [batch, rows], [batch, rows]]
-    for result, name, shape in zip(results, OUTPUT_NAMES, shapes, strict=True):
-        result.tensor.name, result.tensor.dtype, result.tensor.shape = name, result.dtype, shape
-    graph.outputs = [result.tensor for result in results]
+    raw = joined(outputs, head, builder)
+    if head.needs_size and not facts.size:
+        size = Value(builder, image, np.dtype(image.dtype)).shape().pick([3, 2], axis=0)
+        size.tensor.name, facts = IMAGE_SIZE, replace(facts, image=size)
+        raw = _on_its_grid(raw, facts) if head.has_grid else raw
+    if raw not in outputs.values():
+        raw.tensor.name = TABLE
+    prototypes = outputs[head.prototypes] if head.prototypes else None
+    results = in_form(form, TARGETS[target](raw, facts, spec), prototypes, head, spec, _batch_size(image))
 
-    return Spliced(export_like(source, graph), facts.head, spec, raw.tensor.name)
+    _free_names(builder, results)
+    for name, result in results.items():
+        result.tensor.name, result.tensor.dtype = name, result.dtype
+    graph.outputs = [result.tensor for result in results.values()]
+    return Spliced(export_like(source, graph), head, spec, raw.tensor.name)
 
 
-def postprocessing_alone(facts: HeadFacts, target: Target, spec: Suppression, opset: int) -> Spliced:
-    """A model that takes the raw head as its input, `head`."""
+def postprocessing_alone(
+    facts: HeadFacts, target: Target, spec: Suppression, opset: int, form: OutputForm = "tensors"
+) -> Spliced:
+    """A model that takes the head's table as its input, `head`."""
     shape: list[int | str] = ["batch", facts.anchors or "anchors"]
     shape.insert(facts.head.channel_axis, facts.head.channels)
     raw = onnx.helper.make_tensor_value_info("head", onnx.TensorProto.FLOAT, shape)
@@ -64,7 +98,7 @@ def postprocessing_alone(facts: HeadFacts, target: Target, spec: Suppression, op
         onnx.helper.make_graph([], "postprocessing", [raw], [raw]),
         opset_imports=[onnx.helper.make_opsetid("", opset)],
     )
-    return splice(empty, "head", facts, target, spec)
+    return splice(empty, replace(facts, head=facts.head.as_one_table("head")), target, spec, form)
 
 
 def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
@@ -72,13 +106,21 @@ def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
     onnx.helper.set_model_props(model, metadata | {METADATA_KEY: contract.model_dump_json()})
 
 
-def _free_output_names(builder: Builder) -> None:
+def _on_its_grid(raw: Value, facts: HeadFacts) -> Value:
+    """At a size where the network has other anchors than its strides give, the model then fails."""
+    builder = raw.builder
+    shape = [builder.constant([0]), Grid(facts.head, facts.image, builder).anchors]
+    shape.insert(facts.head.channel_axis, builder.constant([facts.head.channels]))
+    return raw.reshape(builder.concat(shape, axis=0))
+
+
+def _free_names(builder: Builder, wanted: Mapping[str, Value]) -> None:
     for graph in (builder.graph, *builder.graph.subgraphs(recursive=True)):
         for name, tensor in graph.tensors().items():
-            if name in OUTPUT_NAMES:
-                tensor.name = builder.fresh_name(name)
+            if name in wanted:
+                tensor.name = MOVED_ASIDE + name
 
 
-def _batch_size(graph: gs.Graph) -> int | str:
-    shape = graph.inputs[0].shape
+def _batch_size(image: gs.Variable) -> int | str:
+    shape = image.shape
     return shape[0] if shape and shape[0] and shape[0] != -1 else "batch"

@@ -30,7 +30,11 @@ def possible_cuts(tensors: Outputs, batch: int) -> Iterator[Cut]:
 
 def declared_cut(tensors: Outputs, name: str, head: Head) -> Iterator[Cut]:
     """The one that a contract describes, if the tensor fits it."""
-    if name in tensors and head.fit(tensors[name].shape) == head:
+    if (
+        name in tensors
+        and tensors[name].ndim == 3
+        and tensors[name].shape[head.channel_axis] == head.channels
+    ):
         yield Cut((Part(name, tensors[name].shape, tensors[name].dtype, head.channel_axis == 2),), head)
 
 
@@ -45,9 +49,9 @@ def _parts(tensors: Outputs) -> Iterator[Part]:
 def _as_whole_head(part: Part) -> Iterator[Cut]:
     families = (YOLOV5, YOLOV8) if part.channels_last else (YOLOV8, YOLOV5)
     for family, corners in product(families, (False, True)):
-        if part.channels > family.first_class_channel:
+        if part.channels > BOX_CHANNELS + family.objectness:
             yield Cut((part,), _head(family, part.channels), corners)
 
 
 def _head(family: Family, channels: int) -> Head:
-    return Head(**family.model_dump(), classes=channels - family.first_class_channel)
+    return family.with_classes(channels - BOX_CHANNELS - family.objectness)

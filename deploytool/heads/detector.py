@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import decode_above
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats
-from deploytool.boxes.outputs import FinalBoxes, read_final
+from deploytool.boxes.outputs import FinalBoxes, Outputs
+from deploytool.boxes.table import joined
 from deploytool.errors import InputError
-from deploytool.heads.survey import Survey, unknown_layout
+from deploytool.heads.survey import Survey, final_boxes, unknown_layout
 from deploytool.runtimes.model import Model
-from deploytool.spec.head import Head
+from deploytool.spec.head import Head, Size
 
 FREE_BATCH = 4  # more than one, so that a model that only serves the first image shows it
 
@@ -22,11 +24,13 @@ FREE_BATCH = 4  # more than one, so that a model that only serves the first imag
 class RawHead:
     """One image's part of a raw output."""
 
-    tensor: NDArray[Any]
+    tensor: NDArray[Any]  # its table
     head: Head
+    size: Size
+    prototypes: Floats | None = None
 
     def above(self, floor: float) -> Anchors:
-        return decode_above(self.tensor, self.head, floor)
+        return decode_above(self.tensor, self.head, floor, self.size)
 
 
 def not_for_images(model: Model) -> InputError:
@@ -34,6 +38,13 @@ def not_for_images(model: Model) -> InputError:
         f"cannot feed images to '{model.label}', whose input is {model.input}",
         hint="a model that takes a float tensor [B,3,H,W]",
     )
+
+
+def _is_unbatched(survey: Survey) -> bool:
+    if survey.reading:
+        return not survey.reading.head.is_batched
+    shapes = [tensor.shape for tensor in survey.probed.values()]
+    return len(shapes[0]) < 3 and shapes[0][1:] in ((4,), (6,))
 
 
 class Detector:
@@ -44,7 +55,7 @@ class Detector:
         if survey.shape.size is None:
             raise not_for_images(self.model)
         self.size = survey.shape.size
-        self.unbatched = survey.reading is None and all(tensor.ndim < 3 for tensor in survey.probed.values())
+        self.unbatched = _is_unbatched(survey)
         usual = min(
             1 if self.unbatched else FREE_BATCH,
             self.model.profile.max[0] if self.model.profile else FREE_BATCH,
@@ -62,12 +73,19 @@ class Detector:
             results += self._run_batch(batch)[:count]
         return results
 
+    def _raw(self, outputs: Outputs, head: Head) -> list[RawHead]:
+        tables = joined(outputs, head, NUMPY)
+        prototypes = (
+            outputs[head.prototypes].astype(np.float32, copy=False)
+            if head.prototypes
+            else [None] * len(tables)
+        )
+        return [RawHead(table, head, self.size, own) for table, own in zip(tables, prototypes, strict=False)]
+
     def _run_batch(self, batch: Floats) -> list[RawHead] | list[FinalBoxes]:
         outputs, reading = self.model.run(batch), self.survey.reading
         results = (
-            [RawHead(each, reading.head) for each in outputs[reading.output]]
-            if reading
-            else read_final(outputs)
+            self._raw(outputs, reading.head) if reading else final_boxes(self.model, outputs, len(batch))
         )
         if results is None:
             raise unknown_layout(self.model, outputs)

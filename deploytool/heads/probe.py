@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploytool.boxes.geometry import Floats
+from deploytool.data.pixels import pixels_of, tensor_of
 from deploytool.errors import InputError
 from deploytool.runtimes.model import Model
 from deploytool.spec.contract import read_contract
 from deploytool.spec.metadata import read_notes
+from deploytool.spec.preprocess import PRESETS, Preprocess
 from deploytool.spec.tensors import bracketed
 
 USUAL_SIDE = 640
@@ -31,8 +33,12 @@ class InputShape:
 
 def choose_shape(model: Model, wanted: Sequence[int | None] | None) -> InputShape:
     """The model's own sizes, with the free ones taken from the user, its contract or its metadata."""
-    declared = model.input.shape or (1, 3, "height", "width")
-    is_image = len(declared) == 4 and model.input.dtype.startswith("float") and _fits(declared[1], 3)
+    declared = model.image_shape or (1, 3, "height", "width")
+    is_image = (
+        len(declared) == 4
+        and (model.input.dtype.startswith("float") or bool(model.embedded))
+        and _fits(declared[1], 3)
+    )
     if wanted:
         if len(declared) != 4 or not all(map(_fits, declared[1:], wanted[1:])):
             asked = bracketed(tuple(size or "_" for size in wanted))
@@ -58,10 +64,10 @@ def choose_shape(model: Model, wanted: Sequence[int | None] | None) -> InputShap
 
 def stated_size(model: Model) -> tuple[tuple[int, int], str] | None:
     """The image size that the model itself gives, and where."""
-    match model.input.shape:
+    match model.image_shape:
         case (_, _, int(height), int(width)):
             return (height, width), "model"
-    if model.profile and len(usual := model.profile.opt) == 4:
+    if model.profile and len(usual := model.channels_first(model.profile.opt)) == 4:
         return (usual[2], usual[3]), "engine"
     contract = read_contract(model.metadata, model.label)
     if contract and contract.input_size:
@@ -81,6 +87,14 @@ def probe_tensor(dims: Sequence[int]) -> Floats:
                     (len(image), 1, 1)
                 )
     return tensor
+
+
+def photo_like(dims: Sequence[int], preprocess: Preprocess) -> Floats:
+    """The probe as whole pixels, preprocessed, where the shape is an image's."""
+    probe = probe_tensor(dims)
+    if len(dims) != 4 or dims[1] != 3:
+        return probe
+    return tensor_of(pixels_of(probe, PRESETS["yolo"], "bgr"), preprocess)
 
 
 def _fits(declared: int | str, size: int | None) -> bool:

@@ -1,167 +1,202 @@
 """Choosing the one reading of a model's outputs that its values and operators support."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from deploytool.boxes.decode import channels_first
-from deploytool.boxes.geometry import Floats
-from deploytool.boxes.outputs import Outputs, listing
+from deploytool.boxes.outputs import listing
 from deploytool.errors import InputError
-from deploytool.heads import evidence
-from deploytool.heads.evidence import Size
-from deploytool.heads.families import DECODINGS, YOLOV5, YOLOV8, YOLOX_DECODED
-from deploytool.runtimes.model import Model
-from deploytool.spec.head import BOX_CHANNELS, Family, Head
-from deploytool.spec.metadata import read_notes
-from deploytool.spec.tensors import bracketed
+from deploytool.heads import decoded, evidence, sets, undecoded
+from deploytool.heads.asked import ANCHORS
+from deploytool.heads.clues import Clues, Opinion
+from deploytool.heads.families import DECODINGS
+from deploytool.heads.fitting import Fit
+from deploytool.heads.locality import misplaced
+from deploytool.spec.head import Family, Head
 
-KNOWN = f"this version reads decoded {YOLOV5.pattern} and {YOLOV8.pattern} heads"
+# A model may return its raw maps as well as their decoding, so the first kind that fits is taken.
+KINDS = (
+    sets.as_a_set,
+    decoded.in_one_tensor,
+    decoded.in_two_tensors,
+    decoded.with_labels,
+    undecoded.on_a_grid,
+)
+DESCRIBE = "--head NAME, or a [head] table in a --config file; deploytool inspect prints one to start from"
 
 
 @dataclass(frozen=True)
 class Reading:
-    output: str
+    output: str  # the first of the head's
     head: Head
     evidence: tuple[str, ...]
     objections: tuple[str, ...] = ()  # only a head that the user named can have any
 
 
-@dataclass(frozen=True, eq=False)
-class _Fit:
-    output: str
-    shape: tuple[int, ...]
-    head: Head
-    channels: Floats
-
-    def __str__(self) -> str:
-        return f"'{self.output}' {bracketed(self.shape)}"
-
-
-def obey(family: Family, outputs: Outputs, size: Size | None, label: str) -> Reading:
-    """The named head, wherever rank and channel count fit, however unlikely the values."""
-    fits = _fits([family], outputs)
-    sound = [fit for fit in fits if not evidence.objections(fit.channels, size)]
-    if len(sound or fits) != 1:
+def obey(forms: Sequence[Family], clues: Clues) -> Reading:
+    """The named head, wherever ranks and channel counts fit, however unlikely the values."""
+    name, label = forms[0].name, clues.model.label
+    judged = {
+        fit: tuple(evidence.objections(fit.table, fit.head, fit.size))
+        for fit in clues.fits(_with_known_outputs(form, clues) for form in forms)
+    }
+    ranks = {
+        fit: _rank(fit, [*objections, *clues.unexplained(fit)], forms) for fit, objections in judged.items()
+    }
+    best = _distinct(fit for fit in judged if ranks[fit] == min(ranks.values()))
+    if not best:
+        raise _misfit(forms, clues)
+    if len(best) > 1:
         raise InputError(
-            f"--head {family.name} is {family.pattern}, which fits {len(sound or fits)} outputs of '{label}'",
-            listing(outputs),
-            hint="a model with exactly one such output",
+            f"--head {name} is {_patterns(forms)}, which fits {len(best)} outputs of '{label}'",
+            listing(clues.outputs),
+            hint=_naming(best[-1]),
         )
-    (fit,) = sound or fits
-    across = [other for other in DECODINGS if other.layout != family.layout]
-    if not sound and fit.head.channels > fit.channels.shape[1]:
-        others = _fits(across, {fit.output: outputs[fit.output]})
-        if any(evidence.are_probabilities(other.channels[BOX_CHANNELS:]) for other in others):
+    (fit,) = best
+    if judged[fit] and fit.head.is_plain and fit.head.channels > fit.anchors:
+        across = [other for other in DECODINGS if other.layout != fit.head.layout]
+        if any(evidence.are_probabilities(each.values("classes")) for each in clues.fits(across)):
             raise InputError(
-                f"--head {family.name} is {family.pattern}, but {fit} has its channels on the other axis",
+                f"--head {name} is {fit.head.pattern}, but {fit} has its channels on the other axis",
                 hint=_flags(across),
             )
-    return Reading(
-        fit.output, fit.head, ("named, not recognised",), tuple(evidence.objections(fit.channels, size))
+    order = fit.head.has_grid and not judged[fit] and misplaced(clues.model, fit, clues.batch)
+    return _reading(
+        fit, clues, ("named, not recognised",), (order,) if order else judged[fit], forms[0].classes
     )
 
 
-def recognise(model: Model, outputs: Outputs, size: Size | None) -> Reading:
+def recognise(clues: Clues) -> Reading:
     """Raises when no reading fits, or more than one: a wrong guess would ship wrong boxes."""
-    problem = f"cannot tell what '{model.label}' outputs"
-    fits = _fits(DECODINGS, outputs)
-    if fits and size is None:
+    problem = f"cannot tell what '{clues.model.label}' outputs"
+    if clues.size is None:
         raise InputError(
-            problem, f"its input {model.input} is not a float image [B,3,H,W]", hint=_flags(DECODINGS)
+            problem, f"its input {clues.model.input} is not a float image [B,3,H,W]", hint=_flags(DECODINGS)
         )
-    assert size or not fits
-    doubts = {fit: _doubts(model, fit, size) for fit in fits if size}
-    left = [fit for fit in fits if not doubts[fit]]
-    if not left:
-        likeliest = [fit for fit in fits if fit.head.channels <= fit.channels.shape[1]][:1]
-        reasons = [f"{fit} is not a decoded head: {'; '.join(doubts[fit])}" for fit in likeliest]
-        if len(outputs) == 1 and likeliest and _is_undecoded_yolox(likeliest[0]):
-            reasons.append("YOLOX looks like this unless it is exported with --decode_in_inference")
-        raise InputError(problem, listing(outputs), *reasons, hint=f"export it with its decoding; {KNOWN}")
-    if len({(fit.output, fit.head.layout) for fit in left}) > 1:
+    doubted: list[Opinion] = []
+    for kind in KINDS:
+        opinions = list(kind(clues))
+        if sound := {each.fit: each for each in opinions if not each.doubts}:
+            left = [sound[fit] for fit in _distinct(sound)]
+            if len(left) == 1 and not left[0].unsure:
+                return _reading(left[0].fit, clues, left[0].evidence)
+            raise _choice(problem, left)
+        doubted += opinions
+    likely = [each for each in doubted if each.fit.head.channels <= each.fit.anchors]
+    # Those that would use the most outputs, one decoded and one not.
+    likely.sort(
+        key=lambda each: (-len(each.fit.head.output_names), not evidence.is_quiet(each.fit.decoded.scores))
+    )
+    reasons = {each.fit.head.has_grid: each for each in reversed(likely)}.values()
+    raise InputError(
+        problem,
+        listing(clues.outputs),
+        *(f"{each.fit} is not {each.fit.head.name}: {'; '.join(each.doubts)}" for each in reasons),
+        hint=DESCRIBE,
+    )
+
+
+def _reading(
+    fit: Fit,
+    clues: Clues,
+    seen: tuple[str, ...],
+    objections: tuple[str, ...] = (),
+    classes: int | None = None,
+) -> Reading:
+    if "label" in fit.head.roles:
+        highest = fit.values("label").max()
+        if not (classes or clues.labelled_classes) or (highest >= fit.head.classes and not objections):
+            raise InputError(
+                f"'{clues.model.label}' gives the label {highest:g}, and no count of its classes covers that",
+                hint="--names with one name per class",
+            )
+    return Reading(fit.head.outputs[0][0], fit.head, seen, objections)
+
+
+def _with_known_outputs(family: Family, clues: Clues) -> Family:
+    """PyTorch's outputs have other names than its export's, and another export of the model may too."""
+    missing = [name for name in family.output_names if name not in clues.outputs]
+    if missing and clues.model.flow and not isinstance(family, Head):
         raise InputError(
-            problem, *dict.fromkeys(f"{fit} could be the head" for fit in left), hint="a model with one head"
+            f"'{clues.model.label}' has no output '{missing[0]}'",
+            listing(clues.outputs),
+            hint="its own names in [head]",
         )
-    assert size
-    return _settle_objectness(model, left, size, problem)
+    return family.changed(outputs=(), prototypes=None) if missing else family
 
 
-def _settle_objectness(model: Model, fits: Sequence[_Fit], size: Size, problem: str) -> Reading:
-    """The fits read the same tensor and differ only in what channel 4 is."""
-    first = fits[0]
-    operators = _operators(model, first.output)
-    grid = evidence.grid_of(first.channels.shape[1], size)
-    seen = [
-        f"{first} holds pixel centres that cover the {size[0]}x{size[1]} input, sizes, and scores in 0..1"
-    ]
-    if grid:
-        seen.append(
-            f"its anchors are {grid.anchors_per_cell} per cell at strides {', '.join(map(str, grid.strides))}"
+def _rank(fit: Fit, objections: Sequence[str], forms: Sequence[Family]) -> tuple[int, ...]:
+    """Lower is better."""
+    head = fit.head
+    form = next(
+        place for place, each in enumerate(forms) if (each.parts, each.powers) == (head.parts, head.powers)
+    )
+    loud = head.scores != "probabilities" and not evidence.is_quiet(fit.decoded.scores)
+    gate = head.objectness and not evidence.is_quiet(
+        evidence.as_probabilities(fit.values("objectness"), head).T
+    )
+    return (
+        -len(head.output_names),
+        len(objections),
+        loud,
+        gate,
+        form,
+    )
+
+
+def _distinct(fits: Iterable[Fit]) -> list[Fit]:
+    """An objectness and a single class that count alike can change places."""
+    found: dict[object, Fit] = {}
+    for fit in fits:
+        head = fit.head
+        alike = head.classes == 1 and head.objectness and head.powers[0] == head.powers[1]
+        found.setdefault(
+            (head.name, head.parts, head.axes, frozenset(head.output_names) if alike else head.outputs), fit
         )
-    if len(fits) == 1:
-        return Reading(first.output, first.head, (*seen, "it has a single score"))
-
-    by_values, reason = evidence.objectness_by_values(first.channels)
-    by_structure, structure = _objectness_by_structure(operators, grid)
-    seen += [reason, *structure]
-    verdict = by_structure if by_values is None else by_values
-    # Every maker with channels first has no objectness. With channels last, both kinds are common.
-    usual = YOLOV8 if first.head.layout == YOLOV8.layout else YOLOV5
-    by_convention = verdict is None and usual is YOLOV8 and "Exp" not in operators
-    if verdict != usual.objectness and not by_convention:
-        raise InputError(problem, *seen, hint=_flags([fit.head for fit in fits]))
-    if usual is YOLOV8 and (background := evidence.background_class(first.channels)) is not None:
-        reason = f"class {background} of {first} is certain wherever nothing is, as a background class is"
-        raise InputError(problem, reason, hint="export it without that channel")
-    if usual is YOLOV5 and "Exp" in operators and grid and grid.anchors_per_cell == 1:
-        usual = YOLOX_DECODED
-    head = usual.fit(first.shape)
-    assert head
-    return Reading(first.output, head, tuple(seen))
+    return list(found.values())
 
 
-def _objectness_by_structure(
-    operators: set[str], grid: evidence.Grid | None
-) -> tuple[bool | None, list[str]]:
-    if "Pow" in operators:
-        return True, ["its decoding has a Pow, as YOLOv5's sizes do"]
-    if "Exp" in operators:
-        return None, ["its decoding has an Exp, as heads with and without an objectness do"]
-    if "Softmax" in operators:
-        return False, ["its decoding has a Softmax, as YOLOv8's distance bins do"]
-    return (True if grid and grid.anchors_per_cell == 3 else None), []
+def _choice(problem: str, left: Sequence[Opinion]) -> InputError:
+    heads = {each.fit.head.name: each.fit.head for each in left}
+    if len(heads) == 1 and len(left) > 1 and not left[0].unsure:
+        return InputError(
+            problem,
+            *dict.fromkeys(f"{each.fit} could be the head" for each in left[:5]),
+            hint=_naming(left[-1].fit),
+        )
+    reasons = [*dict.fromkeys([*left[0].evidence, *(line for each in left for line in each.evidence[-1:])])]
+    return InputError(problem, *reasons[:5], hint=_flags(list(heads.values())))
 
 
-def _doubts(model: Model, fit: _Fit, size: Size) -> list[str]:
-    if found := evidence.objections(fit.channels, size):
-        return found
-    task = read_notes(model.metadata).task
-    if task not in (None, "detect"):
-        return [f"its metadata gives the task as {task}, so some channels are not classes"]
-    if {"Sin", "Cos"} <= _operators(model, fit.output):
-        return ["its decoding has Sin and Cos, so the boxes are oriented"]
-    return list(filter(None, [evidence.coverage_doubt(fit.channels, size)]))
+def _misfit(forms: Sequence[Family], clues: Clues) -> InputError:
+    first, size = forms[0], clues.size
+    if first.needs_size and size is None:
+        cause = [f"it decodes by the image's size, and {clues.model.input} is no image"]
+    else:
+        cause = (
+            [f"its anchors must fill a grid over the {size[0]}x{size[1]} input"]
+            if size and first.has_grid
+            else []
+        )
+    return InputError(
+        f"--head {first.name} is {_patterns(forms)}, which fits 0 outputs of '{clues.model.label}'",
+        listing(clues.outputs),
+        *cause,
+        hint=ANCHORS if first.anchors else "another --head, or none",
+    )
 
 
-def _is_undecoded_yolox(fit: _Fit) -> bool:
-    offsets, scores = fit.channels[:BOX_CHANNELS], fit.channels[BOX_CHANNELS:]
-    small_and_signed = offsets.min() < 0 and offsets.max() < 16
-    return fit.head.layout == YOLOV5.layout and small_and_signed and evidence.are_probabilities(scores)
+def _naming(fit: Fit) -> str:
+    outputs = json.dumps(fit.head.outputs, ensure_ascii=False)
+    return f'a --config file with head = {{ base = "{fit.head.name}", outputs = {outputs} }}'
 
 
-def _fits(families: Sequence[Family], outputs: Outputs) -> list[_Fit]:
-    return [
-        _Fit(name, tensor.shape, head, channels_first(tensor[:1], head)[0])
-        for name, tensor in outputs.items()
-        for family in families
-        if tensor.dtype.kind == "f" and (head := family.fit(tensor.shape))
-    ]
-
-
-def _operators(model: Model, output: str) -> set[str]:
-    flow = model.flow
-    return {step.op for step in flow.after_the_network([flow.outputs[output]])} if flow else set()
+def _patterns(forms: Sequence[Family]) -> str:
+    return " or ".join(dict.fromkeys(form.pattern for form in forms))
 
 
 def _flags(families: Sequence[Family]) -> str:
-    return " or ".join(f"--head {family.name} ({family.pattern})" for family in families)
+    return " or ".join(
+        f"--head {each.name} " + (ANCHORS if each.name == "yolov5-levels" else f"({each.summary})")
+        for each in families
+    )

@@ -6,9 +6,8 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
-from deploytool.data.names import class_indices, read_names
+from deploytool.data.names import BACKGROUND, class_indices, read_names
 from deploytool.errors import InputError
-from deploytool.heads.families import usual_preset
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import complaint, flag
 from deploytool.spec.head import Head
@@ -53,13 +52,15 @@ def settle(
 ) -> Settings:
     """The user's values win, then the contract's, those `found` in the model, its maker's, the defaults."""
     notes, given = read_notes(model.metadata), _given(request)
+    usual = head.usual_preprocess if head else PRESETS["yolo"]
     layers: list[Layer] = [
         ("given", given),
         ("contract", contract_settings(contract)),
         *found,
         ("metadata", {"names": notes.names}),
-        ("Ultralytics' default", {"iou": 0.7, "preprocess": PRESETS["yolo"]} if notes.ultralytics else {}),
-        (f"assumed for {head.name}" if head else "assumed", {"preprocess": PRESETS[usual_preset(head)]}),
+        ("Ultralytics' default", {"iou": 0.7, "preprocess": usual} if notes.ultralytics else {}),
+        (f"assumed for {head.name}" if head else "assumed", {"preprocess": usual}),
+        (f"usual for {head.name}" if head else "", _habits(head)),
         ("default", Suppression().model_dump()),
     ]
     values: dict[str, Any] = {}
@@ -69,6 +70,13 @@ def settle(
             if value is not None:
                 values[name], origins[name] = value, origin
     names, preprocess = values.pop("names", None), values.pop("preprocess")
+    if request.preprocessing:
+        preprocess, origins["preprocess"] = (
+            Preprocess(**{**dict(preprocess), **request.preprocessing}),
+            "given",
+        )
+    if head and head.background is not None and names is not None and len(names) == head.classes - 1:
+        names = (*names[: head.background], BACKGROUND, *names[head.background :])
     if head and names is not None and len(names) != head.classes:
         raise InputError(
             f"there are {len(names)} class names ({origins['names']}), "
@@ -81,6 +89,12 @@ def settle(
         ]
         origins["class_group"] = "given"
     return Settings(_validated(values, origins), preprocess, names, origins)
+
+
+def _habits(head: Head | None) -> dict[str, Any]:
+    if head is None:
+        return {}
+    return {"nms": "none" if head.one_to_one else None, "multi_label": head.multi_label or None}
 
 
 def _given(request: Request) -> dict[str, Any]:

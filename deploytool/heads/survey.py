@@ -1,22 +1,24 @@
 """What a model is: its head, and whether NMS is missing, present or not needed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from deploytool.boxes.outputs import Outputs, listing, read_final
+from deploytool.boxes.outputs import FinalBoxes, Outputs, listing, read_final
 from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, find_nms
+from deploytool.heads.asked import Asked
+from deploytool.heads.clues import Clues
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.heads.recognise import Reading, obey, recognise
+from deploytool.heads.sets import MOST_QUERIES, most_rows, why_not_needed
 from deploytool.runtimes.model import Model
+from deploytool.spec.contract import METADATA_KEY
 from deploytool.spec.engine import EngineContract
-from deploytool.spec.head import Family
 from deploytool.spec.metadata import read_notes
-
-MOST_QUERIES = 1000
+from deploytool.spec.tensors import OUTPUT_NAMES
 
 
 @dataclass(frozen=True)
@@ -58,26 +60,44 @@ def nms_in_engine(engine: EngineContract) -> NmsState:
     return NmsState(engine.nms_status, ("as in the graph that it was built from",), engine.nms_settings)
 
 
-def survey(model: Model, shape: InputShape, family: Family | None, outputs: Outputs | None = None) -> Survey:
+def survey(model: Model, shape: InputShape, asked: Asked, outputs: Outputs | None = None) -> Survey:
     """By its outputs for the probe, unless others are given."""
     nms = nms_in_graph(model)
     outputs = outputs or model.run(probe_tensor(shape.dims))
-    finished = _looks_finished(outputs)
-    if nms.status == "missing" and finished and model.flow is None and model.engine is None:
-        nms = NmsState("present", ("it returns final boxes",))
+    found = Survey(model, shape, outputs, nms)
+    final = final_boxes(model, outputs, shape.dims[0])
+    one_to_one = None if nms.nodes or nms.status == "present" else why_not_needed(model, outputs)
+    ours = METADATA_KEY in model.metadata or OUTPUT_NAMES[0] in outputs
+    # Ranked rows are a head still to be read if they come from one-to-one training, or the user says so.
+    rows_to_read = not ours and (one_to_one or any("label" in form.roles for form in asked.forms))
+    finished = final and not rows_to_read and _looks_finished(final, outputs)
+    if final and nms.status == "missing" and not (one_to_one or rows_to_read):
+        nms = _without_an_operator(model, outputs, bool(finished)) or nms
     if nms.status == "present":
-        refusal = None if read_final(outputs) else unknown_layout(model, outputs)
-        return Survey(model, shape, outputs, nms, refusal=refusal)
-    if finished and len(outputs) > 1:
-        evidence = (*nms.evidence, "it returns ranked boxes, but nothing suppresses them")
-        return Survey(model, shape, outputs, replace(nms, evidence=evidence))
+        return replace(found, nms=nms, refusal=None if final else unknown_layout(model, outputs))
+    needless = NmsState("not-needed", (*nms.evidence, one_to_one)) if one_to_one else nms
+    if (final and ours) or (finished and len(outputs) > 1):
+        unsuppressed = replace(
+            nms, evidence=(*nms.evidence, "it returns ranked boxes, but nothing suppresses them")
+        )
+        return replace(found, nms=needless if one_to_one or model.engine else unsuppressed)
     _refuse_classifier(model, outputs, shape.dims[0])
-    if family:
-        return Survey(model, shape, outputs, nms, obey(family, outputs, shape.size, model.label))
+    clues = Clues(model, outputs, shape.size, shape.dims[0], asked.classes)
     try:
-        return Survey(model, shape, outputs, nms, recognise(model, outputs, shape.size))
+        reading = obey(asked.forms, clues) if asked.forms else recognise(clues)
     except InputError as error:
-        return _without_a_head(Survey(model, shape, outputs, nms, refusal=error))
+        if asked.forms:
+            raise
+        return replace(found, nms=needless, refusal=error)
+    if reading.head.one_to_one:
+        nms = NmsState(
+            "not-needed", (*nms.evidence, one_to_one or f"{reading.head.name} gives each object one box")
+        )
+    return replace(found, nms=nms, reading=reading)
+
+
+def final_boxes(model: Model, outputs: Outputs, images: int) -> list[FinalBoxes] | None:
+    return read_final(outputs, images, read_notes(model.metadata).packed_extras)
 
 
 def unknown_layout(model: Model, outputs: Outputs) -> InputError:
@@ -88,48 +108,17 @@ def unknown_layout(model: Model, outputs: Outputs) -> InputError:
     )
 
 
-def _without_a_head(unread: Survey) -> Survey:
-    model, nms = unread.model, unread.nms
-    refusal = unread.refusal
-    if not nms.nodes and (reason := _why_not_needed(model, unread.probed)):
-        nms = NmsState("not-needed", (*nms.evidence, reason))
-        refusal = InputError(
-            f"'{model.label}' needs no NMS: {reason}",
-            hint="ship it as it is; this version does not export or run heads of that kind",
-        )
-    elif read_notes(model.metadata).embedded_nms and _rows(unread.probed) <= MOST_QUERIES:
-        nms = NmsState("present", ("its metadata says nms=True, and its outputs are too few to be raw",))
-    return replace(unread, nms=nms, refusal=refusal)
-
-
-def _why_not_needed(model: Model, outputs: Outputs) -> str | None:
-    """Only one-to-one training makes NMS needless. A TopK alone may be a mere filter."""
-    if _rows(outputs) > MOST_QUERIES:
-        return None
-    if read_notes(model.metadata).end_to_end:
-        return "its metadata says that it is end-to-end"
-    if model.flow is None:
-        return None
-    steps = model.flow.after_the_network(model.flow.outputs.values())
-    last_layers = {step.op for step in steps if model.flow.is_learned(step)}
-    attention = any(step.op in ("Softmax", "Attention") for step in set(model.flow.steps) - set(steps))
-    if last_layers and last_layers <= {"MatMul", "Gemm"} and attention:
-        return f"linear layers after attention predict a set of {_rows(outputs)} boxes, as in DETR"
-    if any(step.op == "TopK" for step in steps) and any("one2one" in name for name in model.flow.constants):
-        return "it ranks the output of layers named one2one, as YOLOv10 and YOLO26 do"
+def _without_an_operator(model: Model, outputs: Outputs, finished: bool) -> NmsState | None:
+    """An NMS in PyTorch, in another tool's engine or of plain operators has no name to find."""
+    if finished and model.flow is None and model.engine is None:
+        return NmsState("present", ("it returns final boxes",))
+    claimed = read_notes(model.metadata).embedded_nms and METADATA_KEY not in model.metadata
+    if claimed and most_rows(outputs) <= MOST_QUERIES:
+        return NmsState("present", ("its metadata says nms=True, and its outputs are too few to be raw",))
     return None
 
 
-def _rows(outputs: Outputs) -> int:
-    """The most boxes that the outputs could hold. Mask prototypes and other maps hold none."""
-    lists = [tensor for tensor in outputs.values() if tensor.ndim in (2, 3)]
-    return max((max(tensor.shape) for tensor in lists), default=MOST_QUERIES + 1)
-
-
-def _looks_finished(outputs: Outputs) -> bool:
-    images = read_final(outputs)
-    if images is None:
-        return False
+def _looks_finished(images: Sequence[FinalBoxes], outputs: Outputs) -> bool:
     # A raw one-class head also has six channels with whole numbers in the last, but is not ranked.
     return len(outputs) > 1 or all((np.diff(image.detections.scores) <= 0).all() for image in images)
 

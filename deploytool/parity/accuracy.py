@@ -1,6 +1,7 @@
 """Average precision against the user's labels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from deploytool.boxes.detections import Detections
 from deploytool.data.evaluation import GroundTruth
@@ -9,13 +10,13 @@ from deploytool.parity.results import Accuracy, Finding, Precisions
 
 
 class Scorecard:
-    def __init__(self, truth: GroundTruth, categories: Sequence[int], max_drop: float) -> None:
+    def __init__(self, truth: GroundTruth, categories: Sequence[int | None], max_drop: float) -> None:
         self._truth, self._categories, self._max_drop = truth, categories, max_drop
         self._sides: tuple[list[Detections], list[Detections]] = [], []
 
     def add(self, placement: Placement, expected: Detections, actual: Detections) -> None:
         for side, detections in zip(self._sides, (expected, actual), strict=True):
-            side.append(placement.restore(detections))
+            side.append(replace(placement.restore(detections).upright(), extras={}))
 
     def accuracy(self) -> Accuracy:
         reference, candidate = (

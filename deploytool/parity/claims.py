@@ -6,6 +6,7 @@ from typing import Any
 
 from deploytool.errors import InputError
 from deploytool.graph.audit import differences
+from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.settings import Layer, Settings, contract_settings, settle
 from deploytool.parity.results import Finding
 from deploytool.runs.subject import Facts, Subject
@@ -15,6 +16,7 @@ from deploytool.spec.head import Head
 from deploytool.spec.metadata import read_notes
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
+from deploytool.spec.targets import require_fit_for_head
 
 EXPORT_AGAIN = "export the model again with the settings that you expect"
 
@@ -23,7 +25,7 @@ EXPORT_AGAIN = "export the model again with the settings that you expect"
 class Claims:
     settings: Settings
     contract: Contract | None
-    classes: int | None
+    head: Head | None
     lacks_nms: bool
     findings: tuple[Finding, ...]
 
@@ -45,7 +47,7 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
     head = contract.head if contract else model.head or original.head
     settings = settle(request, model, head, contract, found)
 
-    lacks_nms = _lacks_nms(model, settings, can_show_it=original.head is not None)
+    lacks_nms = _lacks_nms(model, settings, original)
     if lacks_nms:
         findings = [
             nms_missing(
@@ -53,9 +55,10 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
             )
         ]
     else:
-        _require_thresholds(model.label, settings)
+        if not model.head:
+            _require_thresholds(model.label, settings)
         findings = [
-            *_against_the_user(contract, settings, request.head),
+            *_against_the_user(contract, settings, asked_for(request)),
             *_against_the_graph(settings, in_graph),
         ]
         if contract and original.head:
@@ -63,7 +66,9 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         findings += _reordered_names(settings.names, read_notes(original.metadata).names)
     if not findings:
         settings.suppression.require_sense()
-    return Claims(settings, contract, head.classes if head else None, lacks_nms, tuple(findings))
+        if original.head:
+            require_fit_for_head(settings.suppression, original.head)
+    return Claims(settings, contract, head, lacks_nms, tuple(findings))
 
 
 def nms_missing(label: str, certain: bool) -> Finding:
@@ -75,15 +80,15 @@ def nms_missing(label: str, certain: bool) -> Finding:
     return Finding("nms-missing", message, "deploytool export MODEL -o OUT.onnx, then verify OUT.onnx")
 
 
-def _lacks_nms(candidate: Facts, settings: Settings, can_show_it: bool) -> bool:
-    """Only the user can waive suppression. A contract that says `none`, or an IoU of 1, does not."""
+def _lacks_nms(candidate: Facts, settings: Settings, reference: Facts) -> bool:
+    """Only the user or one-to-one training can waive suppression. A contract that says `none` cannot."""
     spec, given = settings.suppression, settings.given()
     if candidate.head:
-        return True
+        return not (candidate.one_to_one and spec.nms == "none")
     if spec.nms == "none":
-        return "nms" not in given
+        return not ("nms" in given or candidate.one_to_one or reference.one_to_one)
     # An NMS of plain operators has no name in the graph. Against a raw head, the boxes can show it.
-    if not candidate.has_nms and (not can_show_it or _unknown_thresholds(settings)):
+    if not candidate.has_nms and (not reference.head or _unknown_thresholds(settings)):
         return True
     return spec.iou == 1 and "iou" not in spec.idle_fields() and "iou" not in given
 
@@ -101,11 +106,13 @@ def _require_thresholds(label: str, settings: Settings) -> None:
         )
 
 
-def _against_the_user(contract: Contract | None, settings: Settings, head: str | None) -> Iterator[Finding]:
+def _against_the_user(contract: Contract | None, settings: Settings, asked: Asked) -> Iterator[Finding]:
     if contract is None:
         return
     declared: dict[str, Any] = {**contract_settings(contract), "head": contract.head.name}
-    for name, expected in {**settings.given(), "head": head}.items():
+    if settings.preprocess.agrees_with(contract.preprocess):
+        declared["preprocess"] = settings.preprocess
+    for name, expected in {**settings.given(), "head": asked.differs_from(contract.head)}.items():
         if expected not in (None, declared[name]) and (name, declared[name]) != ("names", None):
             message = f"{flag(name)} expects {expected!s:.100}, but the contract says {declared[name]!s:.100}"
             yield Finding("contract-differs", message, EXPORT_AGAIN)
@@ -119,7 +126,8 @@ def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) 
 
 
 def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:
-    if declared.model_dump(exclude={"name"}) != actual.model_dump(exclude={"name"}):
+    """Heads that decode differently may be two cuts of one network, which the boxes then show."""
+    if declared.classes != actual.classes:
         yield Finding(
             "head-differs",
             f"the contract reads the output as {declared.name} with {declared.classes} classes, "

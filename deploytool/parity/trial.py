@@ -1,25 +1,28 @@
 """One candidate's trial, from its claims to its verdict."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from deploytool.boxes.closeness import score_slack
+from deploytool.boxes.detections import Detections
 from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes
-from deploytool.boxes.suppress import candidates
+from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.batches import Batch
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
-from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations, other_settings
+from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations, other_head, other_settings
 from deploytool.parity.diagnosis.sample import Sample
+from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
 from deploytool.parity.judging import Judge, Judgement
 from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, judge_blank, judge_positions
 from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
-from deploytool.parity.tally import FEWEST_EXCUSES, Tally
+from deploytool.parity.tally import FEWEST_EXCUSES, Tally, count_twins, too_many_twins
 from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
@@ -63,6 +66,10 @@ class Trial:
         self._judge = Judge(spec, tolerances, may_excuse=not claims.lacks_nms)
         self._precision, self._scorecard = precision, scorecard
         self._gallery, self._sample = Gallery(), Sample(spec)
+        self._extras = ExtrasTally(
+            tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
+        )
+        self._twins = Counter[bool]()
         self._busiest: _Busiest | None = None
         self._saw_suppression = False
         # Each with the first image that showed it.
@@ -81,25 +88,31 @@ class Trial:
                 len(match(unsuppressed, expected, self._judge.tolerances).iou)
                 < len(unsuppressed) - FEWEST_EXCUSES
             )
-        if isinstance(output, Crash):
-            self._crash = self._crash or (output.message, file.name)
-            actual = expected[:0]
-        elif isinstance(output, FinalBoxes):
-            self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
-            actual = output.detections
-            if isinstance(truth, FinalBoxes):
-                size, tolerances = self.candidate.facts.input_size, self._judge.tolerances
-                for name, proof in broken_limits(actual, self.claims.settings, tolerances, size):
-                    self._broken.setdefault(name, f"{proof} on '{file.name}'")
-        else:
-            actual = candidates(output.above(self._judge.spec.conf), self._judge.spec)
+        actual = self._boxes_of(output, truth, file.name) if not isinstance(output, Crash) else expected[:0]
         judged = self._judge(expected, actual, anchors)
         self.tally.add(judged)
+        if isinstance(output, Crash):
+            self._crash = self._crash or (output.message, file.name)
+        else:
+            self._extras.add(file.name, judged, anchors, (truth.prototypes, output.prototypes))
+        if self._judge.spec.nms == "none" and "nms" not in self.claims.settings.given():
+            self._twins += count_twins(actual)
         self._gallery.add(file, judged)
         if isinstance(output, FinalBoxes):
             self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
         if self._scorecard:
             self._scorecard.add(placement, expected, actual)
+
+    def _boxes_of(self, output: Truth, truth: Truth, image: str) -> Detections:
+        spec = self._judge.spec
+        if not isinstance(output, FinalBoxes):
+            return (candidates if self.claims.lacks_nms else postprocess)(output.above(spec.conf), spec)
+        self._defects = dict.fromkeys(output.defects(), image) | self._defects
+        if isinstance(truth, FinalBoxes):
+            size, tolerances = self.candidate.facts.input_size, self._judge.tolerances
+            for name, proof in broken_limits(output.detections, self.claims.settings, tolerances, size):
+                self._broken.setdefault(name, f"{proof} on '{image}'")
+        return output.detections
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
@@ -122,6 +135,7 @@ class Trial:
         differences = [] if claims.lacks_nms else list(tally.findings(judge.tolerances.excused_share, raw))
         probes = [] if claims.lacks_nms else list(self._probes(preprocess, blank))
         findings = [*self.findings_without_matching(), *differences, *accuracy_findings(accuracy)]
+        findings += [] if claims.lacks_nms else [*self._extras.findings(), *self._doubled()]
         findings += [
             each.finding
             for each in probes
@@ -156,10 +170,19 @@ class Trial:
             accuracy=accuracy,
             worst_images=self._gallery.images(real=True),
             excused_images=self._gallery.images(real=False),
-            not_verified=("decoding", "preprocessing")
-            if self._reference.shares_decoding
-            else ("preprocessing",),
+            not_verified=(
+                *["decoding"] * self._reference.shares_decoding,
+                "preprocessing",
+                *self._extras.not_verified(),
+            ),
         )
+
+    def _doubled(self) -> Iterator[Finding]:
+        """Both sides can agree on double boxes, if a head that is taken for one-to-one is not."""
+        if message := too_many_twins(self._twins[True], self._twins.total()):
+            yield Finding(
+                "nms-missing", message, "export it with --nms hard, or state --nms none here to accept them"
+            )
 
     def _causes(self, probes: Sequence[Outcome], stages: Sequence[Stage], differs: bool) -> list[Cause]:
         if self.claims.lacks_nms:
@@ -169,7 +192,8 @@ class Trial:
         causes = [each.cause for each in probes if each.cause]
         # Boxes that are lost to a crash or to the batch would mislead every theory.
         if differs and not self._crash and not any(cause.code == "batch-position" for cause in causes):
-            known = other_settings(self._reference.subject.facts, self._judge.spec)
+            reference = self._reference.subject.facts
+            known = other_settings(reference, self._judge.spec) or other_head(reference, self.claims.contract)
             causes = [
                 *(known or diagnose(self._sample, self._judge, self.tally, stages, self.candidate.facts)),
                 *causes,

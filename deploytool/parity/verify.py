@@ -78,9 +78,7 @@ def verify(
         own, claims = precision or _own_precision(candidate), examine(candidate, first, request)
         _refuse_self_comparison(first, candidate, claims)
         scorecard = (
-            Scorecard(truth, truth.categories(claims.settings.names, claims.classes), ap_drop)
-            if truth
-            else None
+            Scorecard(truth, truth.categories(claims.settings.names, claims.head), ap_drop) if truth else None
         )
         trials.append(Trial(first, candidate, claims, own, tolerances[own], scorecard))
     preprocess = _shared_preprocess(trials)
@@ -142,13 +140,13 @@ def _refuse_self_comparison(reference: Subject, candidate: Subject, claims: Clai
 
 def _shared_preprocess(trials: Sequence[Trial]) -> Preprocess:
     settings = [trial.claims.settings for trial in trials]
-    stated = {each.preprocess for each in settings if each.origins["preprocess"] in ("given", "contract")}
-    if len(stated) > 1:
+    stated = [each.preprocess for each in settings if each.origins["preprocess"] in ("given", "contract")]
+    if not all(each.agrees_with(stated[0]) for each in stated):
         raise InputError(
             "the candidates' contracts differ in their preprocessing, so they cannot share a tensor",
             hint="verify them one at a time",
         )
-    return stated.pop() if stated else settings[0].preprocess
+    return stated[0] if stated else settings[0].preprocess
 
 
 def _require_boxes(trials: Sequence[Trial], min_boxes: int, images: int) -> None:

@@ -12,12 +12,13 @@ from deploytool.data.batches import Progress
 from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import PathLike, read_bytes, refuse_to_overwrite, require_writable, write_atomically
 from deploytool.graph.strip import postprocessing_of, without_postprocessing
-from deploytool.heads.probe import choose_shape
+from deploytool.heads.asked import Asked
+from deploytool.heads.probe import choose_shape, photo_like
 from deploytool.heads.survey import NmsState, nms_in_graph, survey
 from deploytool.release.check import check_halved, follows_contract
 from deploytool.runtimes.engines.compiler import Compiled, compile_engine, require_builder
 from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, contract_path, is_engine
-from deploytool.runtimes.engines.preparation import Prepared, export_again, prepare
+from deploytool.runtimes.engines.preparation import Prepared, export_again, head_facts, prepare
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_onnx
 from deploytool.spec.contract import Contract
@@ -128,19 +129,20 @@ def _check_outputs(source: OnnxModel, engine: Path, cache: Path | None) -> None:
 def _check_changes(source: OnnxModel, prepared: Prepared, profile: Profile) -> None:
     """On ONNX Runtime, for a file of deploytool's: what was lowered again or halved still means the same."""
     contract, halved = prepared.contract, prepared.graph.precision != source.precision
-    network = without_postprocessing(source.proto) if contract and (halved or prepared.lowered_from) else None
-    if contract is None or network is None:
+    if contract is None or not (halved or prepared.lowered_from):
         return
+    if (network := without_postprocessing(source.proto, contract.head)) is None:
+        return
+    facts = head_facts(network, contract)
     if prepared.lowered_from:
-        tail = OnnxModel(
-            source.label, postprocessing_of(source.proto, network.graph.output[0]), allow_emulated=True
-        )
-        if not follows_contract(tail, contract.head, contract.suppression):
+        tail = postprocessing_of(source.proto, network.graph.output[0].name, facts.size)
+        if not follows_contract(
+            OnnxModel(source.label, tail, allow_emulated=True), facts, contract.suppression
+        ):
             raise export_again(source, contract)
-    if halved and (half := without_postprocessing(prepared.graph.proto)):
-        check_halved(
-            OnnxModel(source.label, network), OnnxModel(source.label, half), contract.head, profile.opt
-        )
+    if halved and (half := without_postprocessing(prepared.graph.proto, contract.head)):
+        tensor = photo_like(source.channels_first(profile.opt), contract.preprocess)
+        check_halved(OnnxModel(source.label, network), OnnxModel(source.label, half), facts.head, tensor)
 
 
 def _nms_of(graph: OnnxModel, profile: Profile) -> NmsState:
@@ -148,7 +150,9 @@ def _nms_of(graph: OnnxModel, profile: Profile) -> NmsState:
     nms = nms_in_graph(graph)
     if nms.status == "missing":
         with suppress(DeploytoolError):
-            return survey(graph, replace(choose_shape(graph, None), dims=profile.opt), None).nms
+            return survey(
+                graph, replace(choose_shape(graph, None), dims=graph.channels_first(profile.opt)), Asked()
+            ).nms
     return nms
 
 
@@ -167,11 +171,11 @@ def _profile(
             hint="export it again with --dynamic",
         )
     # What the user did not state gives way to the bounds that they did.
-    for axis, declared in enumerate(source.input.shape[:4]):
+    for axis, declared in enumerate(source.image_shape[:4]):
         if isinstance(declared, str) and not (wanted and wanted[axis]):
             dims[axis] = max(dims[axis], (low and low[axis]) or 0)
             dims[axis] = min(dims[axis], (high and high[axis]) or dims[axis])
-    return Profile.around(source.input.shape, dims, low, high)
+    return source.in_own_order(Profile.around(source.image_shape, dims, low, high))
 
 
 def _save_cache(path: Path, earlier: bytes, compiled: Compiled) -> list[str]:

@@ -1,89 +1,94 @@
 """What `export` proves before it writes anything."""
 
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.excuses import explain
+from deploytool.boxes.extras import close_extras, strays
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
+from deploytool.boxes.table import joined
 from deploytool.errors import CheckFailedError, InputError
+from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import Spliced
-from deploytool.heads.probe import probe_tensor
+from deploytool.heads.fitting import Fitter
+from deploytool.release.crowd import CROWD, crowded_head
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.spec.head import BOX_CHANNELS, Head
+from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
 from deploytool.spec.tensors import Precision, bracketed
-from deploytool.spec.tolerances import LAST_BITS, TOLERANCES
+from deploytool.spec.tolerances import LAST_BITS, LAST_BITS_DECODED, TOLERANCES
 
-CROWD = 400
 WOKEN_ANCHORS = 50
 STEADY_SHARE, STEADY_IN_A_STRETCH, STRETCHES = 0.9, 0.3, 100
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
 
 def check_whole_model(
-    source: Model,
-    spliced: Spliced,
-    splice_again: Callable[[Suppression], Spliced],
-    shapes: Sequence[tuple[int, ...]],
+    source: Model, spliced: Spliced, splice_again: Callable[[Suppression], Spliced], probes: Sequence[Floats]
 ) -> int:
-    """At each shape, the head is the source's and the boxes are the reference's. Returns their number."""
+    """On each probe, the head is the source's and the boxes are the reference's. Returns their number."""
     result, boxes = _with_head_exposed(spliced, source.label), 0
     hint = "another --opset" if result.precision == source.precision else "leave --precision out"
-    for dims in shapes:
-        tensor = probe_tensor(dims)
-        outputs = _run_like_source(source, result, spliced, tensor, hint if dims == shapes[0] else SHAPE_HINT)
-        boxes += _require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced)
+    for tensor in probes:
+        outputs = _run_like_source(
+            source, result, spliced, tensor, hint if tensor is probes[0] else SHAPE_HINT
+        )
+        boxes += _require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced, _size_of(tensor))
     if boxes:
         return boxes
     # A trained model finds nothing in a probe, and a runtime may fuse its last nodes with our first.
-    best = np.nan_to_num(decode_batch(outputs[spliced.head_tensor], spliced.head)[0].scores).max(1)
+    best = np.nan_to_num(
+        decode_batch(outputs[spliced.head_tensor], spliced.head, _size_of(tensor))[0].scores
+    ).max(1)
     conf = max(0.0, float(np.sort(best)[-WOKEN_ANCHORS:][0]) * 0.99)
     woken = splice_again(spliced.spec.model_copy(update={"conf": min(conf, spliced.spec.conf)}))
     outputs = _with_head_exposed(woken, source.label).run(tensor)
-    return _require_reference_boxes(outputs, outputs[woken.head_tensor], woken)
+    return _require_reference_boxes(outputs, outputs[woken.head_tensor], woken, _size_of(tensor))
 
 
-def check_postprocessing(alone: Spliced) -> int:
+def check_postprocessing(alone: Spliced, facts: HeadFacts) -> int:
     """The new nodes on a crowd of boxes around the real thresholds. Returns the number that they keep."""
-    raw = _crowded_head(alone.head, alone.spec.conf)
-    return _require_reference_boxes(
-        OnnxModel("the post-processing", alone.model, allow_emulated=True).run(raw), raw, alone
-    )
+    raw = crowded_head(alone.head, alone.spec.conf, facts.anchors or CROWD)
+    outputs = OnnxModel("the post-processing", alone.model, allow_emulated=True).run(raw)
+    return _require_reference_boxes(outputs, raw, alone, facts.size)
 
 
-def check_halved(network: Model, halved: Model, head: Head, dims: tuple[int, ...]) -> None:
-    """Both have the head as their only output."""
-    before, after = (
-        decode_batch(each.run(probe_tensor(dims))[each.outputs[0].name], head) for each in (network, halved)
-    )
-    if not all(
-        _same_head(*pair, network.precision, halved.precision) for pair in zip(before, after, strict=True)
+def check_halved(network: Model, halved: Model, head: Head, tensor: Floats) -> None:
+    """Both have the head's outputs and no others."""
+    size = _size_of(tensor)
+    table = next(_tables(halved.run(tensor), head, size, len(tensor)), None)
+    if table is None or not _has_table(
+        network.run(tensor), table, head, size, network.precision, halved.precision
     ):
         raise CheckFailedError(
             f"in half precision, '{network.label}' gives another head", hint="leave --precision out"
         )
 
 
-def follows_contract(tail: OnnxModel, head: Head, spec: Suppression) -> bool:
+def follows_contract(tail: OnnxModel, facts: HeadFacts, spec: Suppression) -> bool:
     """Whether a model's post-processing, cut out, gives the reference's boxes on a crowd."""
-    padding = [(0, 0)] * 3
-    padding[3 - head.channel_axis] = (0, TENSORRT_TOPK_LIMIT)  # a fixed TopK needs that many anchors
-    raw = np.pad(_crowded_head(head, spec.conf), padding)
+    # A fixed TopK needs that many anchors.
+    raw = crowded_head(facts.head, spec.conf, facts.anchors or TENSORRT_TOPK_LIMIT)
     try:
-        _require_reference_boxes(tail.run(raw), raw, Spliced(tail.proto, head, spec, ""))
+        _require_reference_boxes(tail.run(raw), raw, Spliced(tail.proto, facts.head, spec, ""), facts.size)
     except (CheckFailedError, InputError):
         return False
     return True
+
+
+def _size_of(tensor: Floats) -> Size | None:
+    return (tensor.shape[2], tensor.shape[3]) if tensor.ndim == 4 else None
 
 
 def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
@@ -104,11 +109,35 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
     except InputError as error:
         raise CheckFailedError(problem, *map(str.strip, str(error).splitlines()[1:2]), hint=hint) from error
     actual = outputs[spliced.head_tensor]
-    for raw in (each for each in expected.values() if each.shape == actual.shape):
-        images = zip(decode_batch(raw, spliced.head), decode_batch(actual, spliced.head), strict=True)
-        if all(_same_head(*pair, source.precision, result.precision) for pair in images):
-            return outputs
-    raise CheckFailedError(problem, hint=hint)
+    if not _has_table(expected, actual, spliced.head, _size_of(tensor), source.precision, result.precision):
+        raise CheckFailedError(problem, hint=hint)
+    return outputs
+
+
+def _tables(outputs: Outputs, head: Head, size: Size | None, batch: int) -> Iterator[Floats]:
+    """Every one that the outputs could make, since PyTorch's have other names."""
+    known = set(head.output_names) <= set(outputs)
+    for fit in Fitter(outputs, size, batch).fits(
+        head if known else head.changed(outputs=(), prototypes=None)
+    ):
+        yield joined(outputs, fit.head, NUMPY)
+
+
+def _has_table(
+    outputs: Outputs,
+    table: Floats,
+    head: Head,
+    size: Size | None,
+    was: Precision | None,
+    now: Precision | None,
+) -> bool:
+    actual = decode_batch(table, head, size)
+    same = _same_set if head.one_to_one else _same_head
+    return any(
+        all(same(*pair, was, now) for pair in zip(decode_batch(each, head, size), actual, strict=True))
+        for each in _tables(outputs, head, size, len(table))
+        if each.shape == table.shape
+    )
 
 
 def _same_head(expected: Anchors, actual: Anchors, was: Precision | None, now: Precision | None) -> bool:
@@ -116,6 +145,8 @@ def _same_head(expected: Anchors, actual: Anchors, was: Precision | None, now: P
     tolerances = TOLERANCES["fp16" if now == "fp32" else "int8"]
     scores = np.isclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True)
     boxes = close_boxes(expected.boxes_xyxy, actual.boxes_xyxy, tolerances)
+    for name, values in expected.extras.items():
+        boxes &= close_extras(name, values, actual.extras[name], expected.boxes_xyxy, tolerances)
     same = np.asarray(scores.all(1) & (boxes | ~np.isfinite(expected.boxes_xyxy).all(1)))
     if now == was:
         return bool(same.all())
@@ -125,10 +156,28 @@ def _same_head(expected: Anchors, actual: Anchors, was: Precision | None, now: P
     return bool(same.mean() >= STEADY_SHARE and min(part.mean() for part in parts) >= STEADY_IN_A_STRETCH)
 
 
-def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) -> int:
-    results = read_final(outputs) or []
-    images = decode_batch(raw, spliced.head)
-    if len(results) != len(images) or not all(map(_conforms, results, images, repeat(spliced.spec))):
+def _same_set(expected: Anchors, actual: Anchors, was: Precision | None, now: Precision | None) -> bool:
+    """A TopK inside the model picks among near ties on a probe, so rows change places, and some change."""
+    if _same_head(expected, actual, was, now):
+        return True
+    tolerances = TOLERANCES["fp16" if now == "fp32" else "int8"]
+    ranked = [np.sort(np.nan_to_num(each.scores).max(1)) for each in (expected, actual)]
+    if not np.allclose(ranked[0], ranked[1], tolerances.score, tolerances.score):
+        return False
+    all_tied = ranked[0][-1] - ranked[0][0] < tolerances.score
+    return bool(
+        all_tied
+        or close_boxes(expected.boxes_xyxy[:, None], actual.boxes_xyxy, tolerances).any(1).mean() > 0.5
+    )
+
+
+def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced, size: Size | None) -> int:
+    own = {name: tensor for name, tensor in outputs.items() if name != spliced.head_tensor}
+    results = read_final(own, len(raw), spliced.head.extras) or []
+    images = decode_batch(raw, spliced.head, size)
+    if len(results) != len(images) or not all(
+        _conforms(*pair, spliced) for pair in zip(results, images, strict=True)
+    ):
         raise CheckFailedError(
             "the spliced nodes do not give the reference's boxes, so nothing was written",
             hint="report this as a bug in deploytool, with your version of onnxruntime",
@@ -136,27 +185,16 @@ def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced) ->
     return sum(len(result.detections) for result in results)
 
 
-def _conforms(result: FinalBoxes, anchors: Anchors, spec: Suppression) -> bool:
+def _conforms(result: FinalBoxes, anchors: Anchors, spliced: Spliced) -> bool:
     if result.layout_defects:
         return False
-    actual, expected = result.detections, postprocess(anchors, spec)
-    if spec.nms in ("hard", "none"):
+    spec, actual = spliced.spec, result.detections
+    expected = postprocess(anchors, spec)
+    if spliced.head.is_plain and spec.nms in ("hard", "none"):
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
-    unmatched = match(expected, actual, LAST_BITS).leftovers(expected, actual)
-    return not any(
-        "real" in side for side in explain((expected, actual), unmatched, anchors, spec, LAST_BITS)
-    )
-
-
-def _crowded_head(head: Head, conf: float) -> Floats:
-    """An empty image, then one with clusters of boxes whose scores lie on both sides of `conf`."""
-    rng = np.random.default_rng(0)
-    channels = np.zeros((2, head.channels, CROWD), np.float32)
-    clusters = rng.uniform(30, 200, (BOX_CHANNELS, 12))
-    channels[:, :BOX_CHANNELS] = clusters[:, rng.integers(12, size=CROWD)] + rng.uniform(-12, 12, (4, CROWD))
-    channels[1, BOX_CHANNELS : head.first_class_channel] = 1
-    for kinds in rng.choice([0, head.classes // 2, head.classes - 1], (2, CROWD)):
-        scores = np.clip(conf + (1 - conf) * rng.uniform(-0.3, 1, CROWD), 0, 1)
-        channels[1, head.first_class_channel + kinds, np.arange(CROWD)] = scores
-    return np.ascontiguousarray(np.moveaxis(channels, 1, head.channel_axis))
+    tolerances = LAST_BITS if spliced.head.is_plain else LAST_BITS_DECODED
+    pairs = match(expected, actual, tolerances)
+    reasons = explain((expected, actual), pairs.leftovers(expected, actual), anchors, spec, tolerances)
+    astray = strays(expected, actual, pairs, anchors, replace(TOLERANCES["fp32"], score=tolerances.score))
+    return not any("real" in side for side in reasons) and not any(count for _, count in astray)

@@ -1,14 +1,18 @@
 """Getting any source into ONNX."""
 
+from contextlib import suppress
 from typing import Literal
 
 from deploytool.errors import InputError
 from deploytool.graph.builder import LOWEST_OPSET
+from deploytool.heads.fitting import Fitter
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
+from deploytool.spec.head import Head
 
 Dynamic = Literal["auto", "batch", "size", "all"]
+ODD_PIXELS = 20
 FREE_AXES = {"batch": (0,), "size": (2, 3), "all": (0, 2, 3)}
 
 
@@ -45,7 +49,7 @@ def unloaded_onnx(
 
 def other_shapes(model: Model, shape: InputShape) -> list[tuple[int, ...]]:
     """One more shape for the batch and one for the image size, where those are free."""
-    free = [isinstance(size, str) for size in model.input.shape]
+    free = [isinstance(size, str) for size in model.image_shape]
     others = []
     if free and free[0]:
         others.append((shape.dims[0] + 1, *shape.dims[1:]))
@@ -58,6 +62,17 @@ def other_size(dims: tuple[int, ...]) -> tuple[int, ...]:
     return (*dims[:2], dims[2] + 64, dims[3] + 128)  # multiples of every usual stride
 
 
+def at_any_size(model: Model, head: Head, shape: InputShape) -> tuple[Head, list[tuple[int, ...]]]:
+    """Which way a network rounds its maps shows only at a size that its strides do not divide."""
+    dims = (*shape.dims[:2], *(side + ODD_PIXELS for side in shape.dims[2:]))
+    if head.has_grid and not any(isinstance(side, int) for side in model.image_shape[2:]):
+        with suppress(InputError):
+            for fit in Fitter(model.run(probe_tensor(dims)), (dims[2], dims[3]), dims[0]).fits(head):
+                if shape.size and fit.head.anchors_by_level(shape.size) == head.anchors_by_level(shape.size):
+                    return fit.head, [dims]
+    return head, []
+
+
 def runs_on(model: Model, dims: tuple[int, ...]) -> bool:
     try:
         model.run(probe_tensor(dims))
@@ -68,7 +83,7 @@ def runs_on(model: Model, dims: tuple[int, ...]) -> bool:
 
 def _refuse_to_free_axes(source: Model, dynamic: Dynamic | None) -> None:
     wanted = FREE_AXES.get(dynamic or "", (0,) if dynamic else ())
-    if any(isinstance(size, int) for axis, size in enumerate(source.input.shape) if axis in wanted):
+    if any(isinstance(size, int) for axis, size in enumerate(source.image_shape) if axis in wanted):
         raise InputError(
             f"--dynamic cannot free the sizes that '{source.label}' has fixed: {source.input}",
             hint="export from TorchScript, a factory or ultralytics:FILE.pt",

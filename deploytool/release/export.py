@@ -1,14 +1,13 @@
 """`export`: convert, splice, check, write."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
-from deploytool.boxes.decode import channels_first
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
@@ -19,27 +18,33 @@ from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of
 from deploytool.graph.order import in_order
 from deploytool.graph.select import HeadFacts
-from deploytool.graph.splice import embed_contract, postprocessing_alone, splice
+from deploytool.graph.splice import Spliced, postprocessing_alone, under_contract
+from deploytool.heads.asked import Asked, asked_for
+from deploytool.heads.detector import not_for_images
 from deploytool.heads.evidence import are_probabilities
-from deploytool.heads.families import family_named
-from deploytool.heads.probe import InputShape, choose_shape
+from deploytool.heads.fitting import Fit
+from deploytool.heads.probe import InputShape, choose_shape, photo_like
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
-from deploytool.release.check import CROWD, check_postprocessing, check_whole_model
-from deploytool.release.conversion import Dynamic, other_shapes, runs_on, unloaded_onnx
+from deploytool.release.check import check_postprocessing, check_whole_model
+from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
+from deploytool.release.crowd import CROWD
 from deploytool.release.recovery import Recovered, Removal, recover_head
 from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
+from deploytool.release.triton import require_config_path, triton_config
 from deploytool.release.written import Written
 from deploytool.runtimes.engines.plan import is_engine
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in, open_models, refuse_prefix
 from deploytool.spec.contract import METADATA_KEY, Contract
-from deploytool.spec.head import BOX_CHANNELS
+from deploytool.spec.head import SCORING, Head
 from deploytool.spec.options import Options, Request, parse_options, require_choice
-from deploytool.spec.targets import Target, require_expressible
-from deploytool.spec.tensors import Precision
+from deploytool.spec.preprocess import ChannelOrder
+from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import Target
+from deploytool.spec.tensors import OutputForm, Precision
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
@@ -57,6 +62,18 @@ class Export(Written):
     checked_boxes: int
     warnings: tuple[str, ...]
     replaced: Removal | None = None
+    triton_config: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What the user asked of the file. None is the default, or what the model had before."""
+
+    target: Target | None
+    precision: Precision | None
+    outputs: OutputForm | None
+    embed_preprocess: ChannelOrder | Literal[False] | None
+    triton_config: Path | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,9 @@ def export(
     *,
     target: Target | None = None,
     precision: Precision | None = None,
+    outputs: OutputForm | None = None,
+    embed_preprocess: bool | ChannelOrder | None = None,
+    triton_config: PathLike | None = None,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
     replace: bool = False,
@@ -104,6 +124,9 @@ def export(
     *,
     target: Target | None = None,
     precision: Precision | None = None,
+    outputs: OutputForm | None = None,
+    embed_preprocess: bool | ChannelOrder | None = None,
+    triton_config: PathLike | None = None,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
     replace: bool = False,
@@ -118,8 +141,24 @@ def export(
     require_choice("target", target, get_args(Target))
     require_choice("precision", precision, get_args(Precision))
     require_choice("dynamic", dynamic, get_args(Dynamic))
+    require_choice("outputs", outputs, get_args(OutputForm))
+    require_choice(
+        "embed_preprocess",
+        embed_preprocess if isinstance(embed_preprocess, str) else None,
+        get_args(ChannelOrder),
+    )
+    form = _Form(
+        target,
+        precision,
+        outputs,
+        "rgb" if embed_preprocess is True else embed_preprocess,
+        Path(triton_config) if triton_config else None,
+    )
+    asked = asked_for(request)
     if strip:
-        refuse_idle_options(request, target=target, precision=precision, replace=replace)
+        refuse_idle_options(request, **vars(form), replace=replace)
+    if form.triton_config:
+        require_config_path(form.triton_config, path)
     source = _open(model, path, request)
     if not (replace or strip):
         _refuse_second_nms(source, nms_in_graph(source))
@@ -128,7 +167,7 @@ def export(
 
     # An ONNX file's old NMS may be one that ONNX Runtime cannot load, so it comes off before anything runs.
     graph = unloaded_onnx(source, shape.dims, dynamic, opset)
-    recovered = recover_head(graph, shape, request.head) if replace or strip else None
+    recovered = recover_head(graph, shape, asked) if replace or strip else None
     if strip:
         return write_raw_head(source.label, recovered, shape, request, path)
     converted = recovered.model if recovered else graph.within_supported_opset()
@@ -137,7 +176,7 @@ def export(
         *([NOTHING_TO_REPLACE] if replace and not recovered else []),
     )
     return _write(
-        _Network(source, converted, shape, dynamic, recovered, warnings), request, target, precision, path
+        _Network(source, converted, shape, dynamic, recovered, warnings), request, asked, form, path
     )
 
 
@@ -153,59 +192,83 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
     return source
 
 
-def _write(
-    raw: _Network, request: Request, target: Target | None, precision: Precision | None, path: Path
-) -> Export:
+def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Path) -> Export:
     source, converted, shape, recovered = raw.source, raw.converted, raw.shape, raw.recovered
-    surveyed = survey(converted, shape, recovered.reading.head if recovered else family_named(request.head))
+    surveyed = survey(converted, shape, Asked((recovered.reading.head,)) if recovered else asked)
     reading = recovered.reading if recovered else _reading(surveyed)
     settings = recovered.settle(request) if recovered else settle(request, converted, reading.head)
-    earlier = recovered.contract if recovered else None
-    target = target or (earlier.target if earlier else "onnxruntime")
     settings.suppression.require_sense()
-    require_expressible(target, settings.suppression)
-    contract = Contract(
-        target=target,
-        head=reading.head,
-        preprocess=settings.preprocess,
-        input_size=shape.size,
-        suppression=settings.suppression,
-        names=settings.names,
-        source_sha256=sha256(source.files),
-    )
-    facts = _facts(surveyed, reading)
-    network = in_precision(in_order(converted.proto), precision, source.label)
-    splice_with = partial(splice, network, reading.output, facts, target)
-    spliced = splice_with(settings.suppression)
-    embed_contract(spliced.model, contract)
+    head, odd_shapes = at_any_size(converted, reading.head, shape)
+    contract = _contract(raw, head, settings, form)
+    facts = _facts(surveyed, head)
+    network = in_precision(in_order(converted.proto), form.precision, source.label)
+    spliced = under_contract(network, facts, contract)
+
+    def splice_with(spec: Suppression) -> Spliced:
+        return under_contract(network, facts, contract.model_copy(update={"suppression": spec}))
 
     original = converted if source.flow or recovered else source
     # A source that declares a free size and then fails on it is not ours to refuse.
     shapes = [
         shape.dims,
         *(dims for dims in other_shapes(converted, shape) if raw.dynamic or runs_on(original, dims)),
+        *odd_shapes,
     ]
-    alone = postprocessing_alone(
-        dataclasses.replace(facts, anchors=CROWD), target, spliced.spec, opset_of(spliced.model)
+    _refuse_lost_batch(source, head, shapes)
+    boxes = check_whole_model(
+        original, spliced, splice_with, [photo_like(dims, contract.preprocess) for dims in shapes]
     )
-    boxes = check_whole_model(original, spliced, splice_with, shapes) + check_postprocessing(alone)
+    on_the_grid = sum(head.anchors_by_level(shape.size)) if head.has_grid and shape.size else CROWD
+    crowd = dataclasses.replace(facts, anchors=on_the_grid, size=shape.size)
+    alone = postprocessing_alone(
+        crowd, contract.target, spliced.spec, opset_of(spliced.model), contract.outputs
+    )
+    boxes += check_postprocessing(alone, crowd)
+
+    inputs, outputs = inputs_of(spliced.model), describe(spliced.model.graph.output)
     write_atomically(path, spliced.model.SerializeToString(deterministic=True))
+    if form.triton_config:
+        write_atomically(form.triton_config, triton_config(inputs, outputs, contract).encode())
+    left_out = [name.replace("_", " ") for name in head.extras if contract.outputs == "flat"]
     return Export(
         source=source.label,
         path=path,
         opset=opset_of(spliced.model),
         precision=precision_of(Flow(network)),
-        input=inputs_of(spliced.model)[0],
-        outputs=describe(spliced.model.graph.output),
-        dropped_outputs=tuple(name for name in surveyed.probed if name != reading.output),
+        input=next(each for each in inputs if each.name == converted.input.name),
+        outputs=outputs,
+        dropped_outputs=tuple(name for name in surveyed.probed if name not in head.output_names),
         reading=reading,
         settings=settings,
         size_origin=shape.origin,
         contract=contract,
         checked_shapes=tuple(shapes),
         checked_boxes=boxes,
-        warnings=(*raw.warnings, *(recovered.doubts(settings) if recovered else ())),
+        warnings=(
+            *raw.warnings,
+            *(recovered.doubts(settings) if recovered else ()),
+            *(f"--outputs flat has no columns for the {name}" for name in left_out),
+        ),
         replaced=recovered.removal if recovered else None,
+        triton_config=form.triton_config,
+    )
+
+
+def _contract(raw: _Network, head: Head, settings: Settings, form: _Form) -> Contract:
+    earlier = raw.recovered.contract if raw.recovered else None
+    embedded = earlier and earlier.embedded_input if form.embed_preprocess is None else form.embed_preprocess
+    if embedded and not raw.shape.is_image:
+        raise not_for_images(raw.converted)
+    return Contract(
+        target=form.target or (earlier.target if earlier else "onnxruntime"),
+        head=head,
+        preprocess=settings.preprocess,
+        input_size=raw.shape.size,
+        suppression=settings.suppression,
+        names=settings.names,
+        source_sha256=sha256(raw.source.files),
+        outputs=form.outputs or (earlier.outputs if earlier else "tensors"),
+        embedded_input=embedded or None,
     )
 
 
@@ -221,12 +284,20 @@ def _reading(surveyed: Survey) -> Reading:
     return surveyed.reading
 
 
-def _facts(surveyed: Survey, reading: Reading) -> HeadFacts:
-    channels = channels_first(surveyed.probed[reading.output], reading.head)
-    fixed = all(isinstance(size, int) for size in surveyed.model.input.shape[1:] or ["unknown"])
-    return HeadFacts(
-        reading.head, channels.shape[2] if fixed else None, are_probabilities(channels[:, BOX_CHANNELS:])
-    )
+def _facts(surveyed: Survey, head: Head) -> HeadFacts:
+    fit = Fit(head, surveyed.probed, surveyed.shape.size)
+    bounded = head.scores != "probabilities" or are_probabilities(fit.values(*SCORING))
+    if all(isinstance(size, int) for size in surveyed.model.input.shape[1:] or ["unknown"]):
+        return HeadFacts(head, fit.anchors, bounded, fit.size)
+    return HeadFacts(head, None, bounded)
+
+
+def _refuse_lost_batch(source: Model, head: Head, shapes: Sequence[tuple[int, ...]]) -> None:
+    if not head.is_batched and any(dims[0] > 1 for dims in shapes):
+        raise InputError(
+            f"'{source.label}' takes a batch of any size, but its outputs have no axis for it",
+            hint="export it with a batch of 1",
+        )
 
 
 def _refuse_second_nms(model: Model, nms: NmsState) -> None:

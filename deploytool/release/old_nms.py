@@ -110,8 +110,9 @@ def _laid_out(scene: Detections, anchors: Indices, cut: Cut) -> dict[str, NDArra
     rows = np.zeros((cut.parts[0].anchors, head.channels), np.float32)
     rows[anchors, :BOX_CHANNELS] = scene.boxes_xyxy if cut.corners else _centred(scene.boxes_xyxy)
     objectness = np.sqrt(scene.scores.max()) if head.objectness else 1
-    rows[anchors, BOX_CHANNELS : head.first_class_channel] = objectness
-    rows[anchors, head.first_class_channel + scene.classes] = scene.scores / objectness
+    first_class = head.span("classes").start
+    rows[anchors, BOX_CHANNELS:first_class] = objectness
+    rows[anchors, first_class + scene.classes] = scene.scores / objectness
     if cut.logits:
         scores = np.maximum(rows[:, BOX_CHANNELS:], BACKGROUND)
         rows[:, BOX_CHANNELS:] = np.log(scores / (1 - scores))

@@ -1,13 +1,12 @@
 """Getting the raw head back from a model with an NMS, and proving that it is that NMS's head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
 import onnx
 
-from deploytool.boxes.decode import channels_first
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, differences, is_plugin, nms_steps
@@ -20,8 +19,10 @@ from deploytool.graph.strip import without_postprocessing
 from deploytool.graph.surgery import inlined
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.heads import evidence
+from deploytool.heads.asked import Asked
+from deploytool.heads.clues import Clues
 from deploytool.heads.cuts import declared_cut, possible_cuts
-from deploytool.heads.families import family_named
+from deploytool.heads.fitting import Fit
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.heads.recognise import Reading, obey, recognise
 from deploytool.heads.settings import Settings, settle
@@ -74,10 +75,12 @@ class Recovered:
                 yield f"the old NMS shows no usable {flag(name)}, so the default is used"
 
 
-def recover_head(source: OnnxModel, shape: InputShape, head: str | None) -> Recovered | None:
+def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovered | None:
     """None if there is nothing to take off."""
     contract, nms = read_contract(source.metadata, source.label), nms_in_graph(source)
-    ours = without_postprocessing(source.proto) if contract else None
+    ours = without_postprocessing(source.proto, contract.head) if contract else None
+    if contract and ours and not _has_plain_boxes(contract):
+        return _by_its_contract(source, ours, contract, shape, asked)
     _refuse_unsupported(source, nms.nodes)
     if nms.status != "present" and ours is None:
         return None
@@ -90,10 +93,13 @@ def recover_head(source: OnnxModel, shape: InputShape, head: str | None) -> Reco
     )
 
     raw = with_head(proto, cut)
-    onnx.helper.set_model_props(raw, without_nms_claims(source.metadata))
-    model = OnnxModel(source.label, raw, source.files).within_supported_opset()
+    model = _without_claims(source, raw)
     _require_every_image(model, shape)
-    named = family_named(head) or (contract.head if contract and _alike(contract.head, cut.head) else None)
+    named = asked.forms or (
+        [contract.head]
+        if contract and _alike(contract.head, cut.head) and contract.head.classes == cut.head.classes
+        else []
+    )
     settings = dict(nms.settings)
     if not contract:
         shown = {
@@ -105,6 +111,31 @@ def recover_head(source: OnnxModel, shape: InputShape, head: str | None) -> Reco
         settings = {name: value for name, value in shown.items() if value is not None}
     removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
     return Recovered(model, _reading(model, shape, cut.head, named), removal, contract)
+
+
+def _has_plain_boxes(contract: Contract) -> bool:
+    """Only such a head can be told from the tensors around it by planting boxes."""
+    return contract.head.is_plain and contract.outputs == "tensors" and not contract.embedded_input
+
+
+def _by_its_contract(
+    source: OnnxModel, network: onnx.ModelProto, contract: Contract, shape: InputShape, asked: Asked
+) -> Recovered:
+    """Our own nodes are known by their names, and what they started from is the source's own outputs."""
+    model, nms = _without_claims(source, network), nms_in_graph(source)
+    reading = obey(asked.forms or [contract.head], _clues(model, shape))
+    outputs = " and ".join(f"'{each.name}'" for each in model.outputs)
+    removal = Removal(tuple(dict.fromkeys(node.op for node in nms.nodes)), nms.settings, outputs, 0)
+    return Recovered(model, reading, removal, contract)
+
+
+def _without_claims(source: OnnxModel, network: onnx.ModelProto) -> OnnxModel:
+    onnx.helper.set_model_props(network, without_nms_claims(source.metadata))
+    return OnnxModel(source.label, network, source.files).within_supported_opset()
+
+
+def _clues(model: OnnxModel, shape: InputShape) -> Clues:
+    return Clues(model, model.run(probe_tensor(shape.dims)), shape.size, shape.dims[0], None)
 
 
 def _refusal(label: str, *causes: str, hint: str = FROM_THE_SOURCE) -> InputError:
@@ -196,28 +227,33 @@ def _require_every_image(model: OnnxModel, shape: InputShape) -> None:
             raise _refusal(model.label, f"its head holds {len(raw)} of the {dims[0]} images in a batch")
 
 
-def _reading(model: OnnxModel, shape: InputShape, proven: Head, named: Family | None) -> Reading:
+def _reading(model: OnnxModel, shape: InputShape, proven: Head, named: Sequence[Family]) -> Reading:
     """An NMS passes boxes through in any unit or order of axes, so the head's values must agree too."""
-    outputs = model.run(probe_tensor(shape.dims))
-    ((name, raw),) = outputs.items()
-    if named and not _alike(named, proven):
+    clues = _clues(model, shape)
+    if alike := [form for form in named if _alike(form, proven)]:
+        return obey(alike, clues)
+    if named:
         raise _refusal(
             model.label,
-            f"its head is {proven.name} {proven.pattern}, not {named.name} {named.pattern}",
+            f"its head is {proven.name} {proven.pattern}, not {named[0].name} {named[0].pattern}",
             hint="leave --head out",
         )
-    if named:
-        return obey(named, outputs, shape.size, model.label)
     with suppress(InputError):
-        reading = recognise(model, outputs, shape.size)
+        reading = recognise(clues)
         if _alike(reading.head, proven):
             return reading
-    channels = channels_first(raw[:1], proven)[0]
-    objections = evidence.objections(channels, shape.size)
-    if doubt := objections[0] if objections else shape.size and evidence.coverage_doubt(channels, shape.size):
+    (name,) = clues.outputs
+    fit = Fit(proven.as_one_table(name), clues.outputs, shape.size)
+    objections = evidence.objections(fit.table, fit.head, shape.size)
+    if (
+        doubt := objections[0]
+        if objections
+        else shape.size and evidence.coverage_doubt(fit.decoded.boxes_xyxy, shape.size)
+    ):
         raise _refusal(model.label, f"what goes into it is not a decoded head: {doubt}")
-    return Reading(name, proven, ("the old NMS read it this way",))
+    return Reading(name, fit.head, ("the old NMS read it this way",))
 
 
 def _alike(first: Family, second: Family) -> bool:
-    return (first.layout, first.objectness) == (second.layout, second.objectness)
+    how = ("parts", "layout", "centre", "size", "powers", "background")
+    return all(getattr(first, name) == getattr(second, name) for name in how)

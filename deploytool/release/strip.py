@@ -24,7 +24,7 @@ class Stripped(Written):
 
 
 def refuse_idle_options(request: Request, **others: object) -> None:
-    others |= {"class_group": request.class_group, "preprocess": request.preprocess}
+    others |= {"class_group": request.class_group, "preprocess": request.preprocess, **request.preprocessing}
     if idle := [*request.suppression, *(name for name, value in others.items() if value)]:
         raise InputError(
             f"{flag(idle[0])} has no effect with --strip, which only takes the NMS off",

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from deploytool.analysis.prediction import ImagePrediction, Predictions
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import outlines
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, spare_models, write_atomically
 from deploytool.reports.pictures import picture
@@ -46,11 +48,41 @@ def to_coco(predictions: Predictions) -> str:
                 "category_id": ids[kind] if ids else kind,
                 "bbox": _rounded([left, top, right - left, bottom - top]),
                 "score": round(score, 6),
+                **_coco_extras(image, row),
             }
             for image in predictions.images
-            for (left, top, right, bottom), score, kind in _rows(image)
+            for row, ((left, top, right, bottom), score, kind) in enumerate(_rows(image.detections.upright()))
+            if not ids or ids[kind] is not None
         ]
     )
+
+
+def _coco_extras(image: ImagePrediction, row: int) -> dict[str, Any]:
+    found = image.detections
+    extras: dict[str, Any] = {}
+    if "keypoints" in found.extras:
+        points = found.extras["keypoints"][row].tolist()
+        extras["keypoints"] = _rounded([value for point in points for value in [*point, 1][:3]])
+    if "angles" in found.extras:
+        extras["segmentation"] = [_rounded(outlines(found[[row]].shapes).ravel().tolist())]
+    return extras | ({"segmentation": _run_lengths(image, row)} if image.masks else {})
+
+
+def _run_lengths(image: ImagePrediction, row: int) -> Any:
+    return {"size": [image.height, image.width], "counts": image.masks[row].run_lengths()}
+
+
+def _extras(image: ImagePrediction, row: int) -> dict[str, Any]:
+    extras = image.detections.extras
+    return {
+        **(
+            {"keypoints": list(map(_rounded, extras["keypoints"][row].tolist()))}
+            if "keypoints" in extras
+            else {}
+        ),
+        **({"angle": round(float(extras["angles"][row]), 6)} if "angles" in extras else {}),
+        **({"mask": _run_lengths(image, row)} if image.masks else {}),
+    }
 
 
 def to_document(predictions: Predictions) -> dict[str, Any]:
@@ -71,8 +103,9 @@ def to_document(predictions: Predictions) -> dict[str, Any]:
                         "score": round(score, 6),
                         "class_index": kind,
                         "name": predictions.class_name(kind) if predictions.settings.names else None,
+                        **_extras(image, row),
                     }
-                    for box, score, kind in _rows(image)
+                    for row, (box, score, kind) in enumerate(_rows(image.detections))
                 ],
             }
             for image in predictions.images
@@ -80,8 +113,7 @@ def to_document(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def _rows(image: ImagePrediction) -> Iterator[tuple[list[float], float, int]]:
-    found = image.detections
+def _rows(found: Detections) -> Iterator[tuple[list[float], float, int]]:
     return zip(found.boxes_xyxy.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True)
 
 
@@ -91,13 +123,27 @@ def _rounded(coordinates: list[float]) -> list[float]:
 
 def _yolo(image: ImagePrediction) -> str:
     lines = []
-    for box, score, kind in _rows(image):
-        low, high = np.reshape(box, (2, 2)) / (image.width, image.height)
-        lines.append(
-            " ".join([str(kind), *(f"{value:.6f}" for value in (*(low + high) / 2, *high - low, score))])
-            + "\n"
-        )
+    for row, (_, score, kind) in enumerate(_rows(image.detections)):
+        numbers = (f"{value:.6f}" for value in (*_yolo_shape(image, row), score))
+        lines.append(" ".join([str(kind), *numbers]) + "\n")
     return "".join(lines)
+
+
+def _yolo_shape(image: ImagePrediction, row: int) -> list[float]:
+    """As YOLO's labels have it for each task, in shares of the picture."""
+    found, picture = image.detections[[row]], np.array([image.width, image.height])
+    if "angles" in found.extras:
+        return list((outlines(found.shapes) / picture).ravel())
+    (left, top), (right, bottom) = low, high = found.boxes_xyxy.astype(np.float64).reshape(2, 2) / picture
+    if image.masks:
+        outline = image.masks[row].outline()
+        return (
+            list((outline / picture).ravel())
+            if len(outline) > 2
+            else [left, top, right, top, right, bottom, left, bottom]
+        )
+    points = found.extras["keypoints"][0] if "keypoints" in found.extras else np.empty((0, 2))
+    return [*(low + high) / 2, *high - low, *(points / [*picture, 1][: points.shape[1]]).ravel()]
 
 
 def _refuse_collisions(paths: list[Path], predictions: Predictions) -> None:

@@ -8,20 +8,22 @@ import numpy as np
 
 from deploytool.analysis.prediction import ImagePrediction
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import iou
-from deploytool.data.images import Pixels, read_bgr
+from deploytool.boxes.geometry import iou, outlines
+from deploytool.data.images import read_bgr
+from deploytool.data.pixels import Pixels
 
 FONT, FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
 SMALLEST_SIDE = 500  # smaller images are enlarged, so that labels do not bury their objects
 GOLDEN_RATIO = 0.618  # steps of this keep neighbouring classes far apart in hue
 STACKED_IOU = 0.8
 BAR = 30
+FAR = 100_000  # pixels; OpenCV takes coordinates as 32-bit integers
 
 
 def picture(image: ImagePrediction, class_name: Callable[[int], str]) -> bytes:
     """A PNG. With the boxes from before suppression, two captioned panels side by side."""
     pixels = read_bgr(image.file.path)
-    canvas = _drawn(pixels, image.detections, class_name)
+    canvas = _drawn(_tinted(pixels, image), image.detections, class_name)
     if image.before is not None:
         left = captioned(_drawn(pixels, image.before, class_name), "before NMS", len(image.before))
         right = captioned(canvas, "after NMS", len(image.detections))
@@ -29,14 +31,32 @@ def picture(image: ImagePrediction, class_name: Callable[[int], str]) -> bytes:
     return cv2.imencode(".png", canvas)[1].tobytes()
 
 
+def _tinted(pixels: Pixels, image: ImagePrediction) -> Pixels:
+    canvas = pixels.copy()
+    for mask, kind in reversed(list(zip(image.masks, image.detections.classes.tolist(), strict=False))):
+        inside = mask.pixels()
+        canvas[inside] = (pixels[inside] + np.array(_colour(kind))) / 2
+    return canvas
+
+
+def _draw_shape(canvas: Pixels, one: Detections, zoom: int, weight: int) -> None:
+    colour, angles = _colour(int(one.classes[0])), one.extras.get("angles", np.zeros(1, np.float32))
+    outline = np.clip(outlines(np.column_stack([one.boxes_xyxy, angles])) * zoom, -FAR, FAR)
+    cv2.polylines(canvas, [outline[0].round().astype(np.int32)], True, colour, weight)
+    for x, y, *seen in one.extras["keypoints"][0].tolist() if "keypoints" in one.extras else ():
+        if min(seen, default=1) > 0.5 and abs(x) + abs(y) < FAR:
+            for radius, shade in ((2 * weight + 1, (0.0, 0.0, 0.0)), (2 * weight, colour)):
+                cv2.circle(canvas, (round(x * zoom), round(y * zoom)), radius, shade, cv2.FILLED)
+
+
 def _drawn(pixels: Pixels, detections: Detections, class_name: Callable[[int], str]) -> Pixels:
     zoom = -(-SMALLEST_SIDE // max(pixels.shape[:2]))
     canvas = np.ascontiguousarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     weight = max(1, round(max(canvas.shape[:2]) / 900))
-    corners = (detections.boxes_xyxy * zoom).round().astype(int).tolist()
+    corners = np.clip(detections.upright().boxes_xyxy * zoom, 0, FAR).round().astype(int).tolist()
     classes, scores = detections.classes.tolist(), detections.scores.tolist()
     for row in reversed(range(len(detections))):  # the best go on top
-        cv2.rectangle(canvas, corners[row][:2], corners[row][2:], _colour(classes[row]), weight)
+        _draw_shape(canvas, detections[[row]], zoom, weight)
     for row, copies in reversed(_stacks(detections)):
         left, top, right, bottom = corners[row]
         text = f"{class_name(classes[row])} {scores[row]:.2f}" + (f" x{copies}" if copies > 1 else "")
@@ -60,7 +80,7 @@ def _stacks(ranked: Detections) -> list[tuple[int, int]]:
     while len(rest):
         top, others = rest[0], rest[1:]
         same = (ranked.classes[others] == ranked.classes[top]) & (
-            iou(ranked.boxes_xyxy[top], ranked.boxes_xyxy[others]) > STACKED_IOU
+            iou(ranked.shapes[top], ranked.shapes[others]) > STACKED_IOU
         )
         stacks.append((int(top), 1 + int(same.sum())))
         rest = others[~same]

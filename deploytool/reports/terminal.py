@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
+from rich.text import Text
 
+from deploytool.errors import printable
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings
 from deploytool.reports.engines import engine_rows
@@ -17,6 +19,7 @@ from deploytool.spec.tensors import bracketed
 if TYPE_CHECKING:
     from deploytool.analysis.inspection import Inspection
     from deploytool.analysis.prediction import Predictions
+    from deploytool.analysis.tryout import Tryout
     from deploytool.release.export import Export
     from deploytool.release.recovery import Removal
     from deploytool.release.strip import Stripped
@@ -39,10 +42,9 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         ("outputs", "\n".join(map(str, found.outputs))),
     ]
     if found.reading:
-        rows += [
-            *_head_rows(found.reading),
-            ("preprocess", f"{found.preprocess} ({found.preprocess_origin})"),
-        ]
+        rows += _head_rows(found.reading)
+    if found.preprocess:
+        rows.append(("preprocess", f"{found.preprocess} ({found.preprocess_origin})"))
     if found.unrecognised:
         rows.append(("head", found.unrecognised))
     if found.names:
@@ -58,6 +60,12 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
     if found.reading:
         rows.append(("next", "deploytool export MODEL -o OUT.onnx"))
     yield facts([*rows, ("findings", len(found.findings) or "none")])
+    if found.tryout:
+        yield from _tryout_report(found.tryout)
+    if found.description:
+        yield ""
+        yield plain("# For a --config file. Fill in each ?, then look at: deploytool predict --format images")
+        yield Text(printable(found.description), no_wrap=True, overflow="ignore")
     for finding in found.findings:
         yield ""
         place = f" at {finding.location}" if finding.location else ""
@@ -65,10 +73,31 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         yield plain(f"  try: {finding.fix}")
 
 
+def _tryout_report(tryout: "Tryout") -> Iterator[RenderableType]:
+    def verdict(place: int, worse: bool) -> str:
+        return "" if tryout.inconclusive else "worse" if worse else "unclear" if place else "best"
+
+    rows = [
+        (f"{each.confidence:.3f}", verdict(place, each.clearly_worse), each.preprocess, each.flags)
+        for place, each in enumerate(tryout.tried)
+    ]
+    yield ""
+    yield table(["confidence", "", f"on {tryout.images} images", "flags"], rows)
+    if tryout.inconclusive:
+        yield plain(
+            "it finds next to nothing with any of these; try images of objects that it knows", "yellow"
+        )
+    else:
+        yield plain(
+            f"{tryout.twins} of its {tryout.boxes} boxes above 0.25 lie on a better one of their class"
+        )
+
+
 def export_report(done: "Export") -> Iterator[RenderableType]:
     shapes = ", ".join(map(bracketed, done.checked_shapes))
     rows: list[Row] = [
         *_written_rows(done, f"target {done.contract.target}"),
+        *([("also wrote", done.triton_config)] if done.triton_config else []),
         *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
         *_head_rows(done.reading),
         *_removal_rows("replaced", done.replaced),
@@ -82,8 +111,9 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
     yield facts(rows)
     yield ""
     size = done.contract.input_size
+    embedded = [("--embed-preprocess", order, "given")] if (order := done.contract.embedded_input) else []
     sized = [("--input-shape", f"{size[0]},{size[1]}", done.size_origin)] if size else []
-    yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *sized])
+    yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *embedded, *sized])
 
 
 def strip_report(done: "Stripped") -> Iterator[RenderableType]:
@@ -117,8 +147,17 @@ def _written_rows(done: "Written", kind: str) -> list[Row]:
 
 def _head_rows(reading: Reading) -> list[Row]:
     head = reading.head
+    classes = head.classes - (head.background is not None)
+    counts = [
+        f"{classes} {'class' if classes == 1 else 'classes'}"
+        + " and a background" * (classes < head.classes),
+        *(
+            f"{shape[0]} {name.replace('_', ' ')}" if shape else "oriented"
+            for name, shape in head.extras.items()
+        ),
+    ]
     return [
-        ("head", f"{head.name} {head.pattern}, {head.classes} {'class' if head.classes == 1 else 'classes'}"),
+        ("head", f"{head.name} {head.pattern}, {', '.join(counts)}"),
         *(("", f"- {line}") for line in reading.evidence),
         *(("warning", plain(f"as {head.name}, {line}", "yellow")) for line in reading.objections),
     ]
@@ -127,13 +166,11 @@ def _head_rows(reading: Reading) -> list[Row]:
 def _removal_rows(label: str, removal: "Removal | None") -> list[Row]:
     if removal is None:
         return []
+    proof = f"- the head explains the {removal.explained_boxes} boxes of the old NMS on a test scene"
     return [
         (label, f"{', '.join(removal.operators) or 'the selection'} {as_flags(removal.settings)}"),
         ("", f"- cut at {removal.cut}"),
-        (
-            "",
-            f"- the head explains the {removal.explained_boxes} boxes of the old NMS on a test scene",
-        ),
+        *([("", proof)] if removal.explained_boxes else []),
     ]
 
 
@@ -147,7 +184,10 @@ def _setting_rows(settings: Settings) -> Iterator[tuple[str, object, str]]:
 
 def _contract(contract: Contract) -> str:
     head = f"{contract.head.name}, {contract.head.classes} classes, for {contract.target}"
-    return f"{head}\n{as_flags(contract.suppression.in_effect())}\n{contract.preprocess}"
+    pixels = (
+        f"; in the graph, from {contract.embedded_input.upper()} pixels" if contract.embedded_input else ""
+    )
+    return f"{head}\n{as_flags(contract.suppression.in_effect())}\n{contract.preprocess}{pixels}"
 
 
 def _names(names: tuple[str, ...]) -> str:

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deploytool.boxes.decode import channels_first
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
-from deploytool.boxes.outputs import read_final
 from deploytool.data.batches import Batch
-from deploytool.data.preprocess import blank_tensor
+from deploytool.data.pixels import blank_tensor
 from deploytool.errors import InputError
 from deploytool.files import sha256
 from deploytool.graph.strip import without_postprocessing
 from deploytool.heads import evidence
+from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
-from deploytool.heads.survey import Survey, survey
+from deploytool.heads.survey import Survey, final_boxes, survey
 from deploytool.runs.subject import ALONE, Crash, Facts, HeadOutput, Output, Placed, Subject
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
@@ -44,6 +43,7 @@ class Live(Subject):
             head=reading.head if reading else None,
             objections=reading.objections if reading else (),
             has_nms=surveyed.nms.status == "present",
+            one_to_one=surveyed.nms.status == "not-needed",
             in_graph=_found_in_graph(surveyed),
             input_size=detector.size,
             batch_size=detector.batch_size,
@@ -68,21 +68,23 @@ class Live(Subject):
 
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
         assert isinstance(output, RawHead)
-        return self._model.makers_postprocessing(output.tensor, spec)
+        return self._model.makers_postprocessing(output.tensor, output.head, spec)
 
     def objections(self, output: HeadOutput) -> Sequence[str]:
         assert isinstance(output, RawHead)
-        return evidence.objections(channels_first(output.tensor[None], output.head)[0], self.facts.input_size)
+        return evidence.objections(output.tensor[None], output.head, output.size)
 
     def network(self) -> Subject | None:
         model = self._model
         contract = read_contract(model.metadata, model.label)
         if not (contract and isinstance(model, OnnxModel) and model.runtime == "onnxruntime"):
             return None
-        if (proto := without_postprocessing(model.proto)) is None:
+        if (proto := without_postprocessing(model.proto, contract.head)) is None:
             return None
         try:
-            return Live(survey(OnnxModel(model.label, proto), self._detector.survey.shape, contract.head))
+            return Live(
+                survey(OnnxModel(model.label, proto), self._detector.survey.shape, Asked((contract.head,)))
+            )
         except InputError:
             return None
 
@@ -111,7 +113,11 @@ def _identity(model: Model) -> str:
 def _found_in_graph(surveyed: Survey) -> dict[str, bool | int | float | str]:
     found = dict(surveyed.nms.settings)
     outputs = surveyed.model.outputs
-    images = read_final(surveyed.probed) if outputs and not surveyed.reading else None
+    images = (
+        final_boxes(surveyed.model, surveyed.probed, surveyed.shape.dims[0])
+        if outputs and not surveyed.reading
+        else None
+    )
     if images and (rows := images[0].capacity):
         # Without padding or a declared size, the rows may be just those that the probe gave.
         declared = any(rows in output.shape[1:2] for output in outputs if len(output.shape) == 3)

@@ -3,12 +3,13 @@
 from typing import Literal
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from deploytool.runs.subject import Facts
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import Extra
 
 MANIFEST = "recording.json"
 # A raw head has a row for each class of an anchor that scores above the floor.
@@ -21,6 +22,9 @@ class Stored(Frozen):
     capacity: int | None = None
     defects: tuple[str, ...] = ()
     crash: str | None = None
+    # Shapes of float32 arrays, each in a member TABLE.NAME. An extra's is that for one row.
+    extras: dict[Extra, tuple[PositiveInt, ...]] = Field(default_factory=dict)
+    prototypes: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None  # a sample of them
 
 
 class StoredImage(Frozen):
@@ -32,7 +36,7 @@ class StoredImage(Frozen):
 
 
 class Manifest(Frozen):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     model: Facts
     source_files: dict[str, str]  # hashes, by path from the recording's folder
     preprocess: Preprocess

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,9 @@ from deploytool.data.batches import Batch, Progress, stream
 from deploytool.data.images import ImageFile
 from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike, sha256
+from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
-from deploytool.heads.families import family_named
 from deploytool.heads.probe import InputShape, choose_shape, probe_tensor, stated_size
-from deploytool.heads.recognise import obey
 from deploytool.heads.settings import Described
 from deploytool.heads.survey import Survey, survey
 from deploytool.runs.live import Live
@@ -23,7 +21,7 @@ from deploytool.runs.subject import Subject
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.sources import open_models
 from deploytool.spec.contract import read_contract
-from deploytool.spec.head import Family
+from deploytool.spec.head import Head
 from deploytool.spec.options import Request
 from deploytool.spec.preprocess import PRESETS, Preprocess
 
@@ -73,12 +71,12 @@ def open_subjects(
         (contract.head for each in others if (contract := read_contract(each.metadata, each.label))), None
     )
     subjects: dict[int, Subject] = {**recorded}
+    asked = asked_for(request)
+    asked = Asked(asked.forms, asked.classes or (declared.classes if declared else None))
     for place, model in models.items():
-        found = _survey(model, choose_shape(model, wanted), family_named(request.head), files or ())
-        if declared and found.refusal and found.nms.status == "missing":
-            found = replace(
-                found, reading=obey(declared, found.probed, found.shape.size, model.label), refusal=None
-            )
+        found = _survey(model, choose_shape(model, wanted), asked, files or ())
+        if declared and not asked.forms:
+            found = _as_declared(found, declared)
         subjects[place] = Live(found)
     return [subjects[place] for place in range(len(sources))]
 
@@ -91,11 +89,15 @@ def batches_for(
 ) -> Iterator[Batch]:
     recordings = [each for each in subjects if isinstance(each, Recording)]
     for recording in recordings:
-        if recording.preprocess != preprocess:
+        if not (
+            recording.manifest.preprocess.agrees_with(preprocess)
+            and recording.preprocess == recordings[0].preprocess
+        ):
             raise InputError(
                 f"'{recording.label}' was recorded with {recording.preprocess}, not {preprocess}",
-                hint=f"{RECORD_AGAIN}, with --preprocess {preprocess.preset}",
+                hint=f"{RECORD_AGAIN}, with {preprocess.flags}",
             )
+    preprocess = recordings[0].manifest.preprocess if recordings else preprocess
     if files is None:
         return recordings[0].batches()
     batch_size = max((each.facts.batch_size for each in subjects if each not in recordings), default=1)
@@ -139,7 +141,19 @@ def _image_size(shape: InputShape, model: Model) -> Sequence[int]:
     return shape.size
 
 
-def _survey(model: Model, shape: InputShape, family: Family | None, files: Sequence[ImageFile]) -> Survey:
+def _as_declared(found: Survey, head: Head) -> Survey:
+    """By the head that another model was exported as, if its own outputs left that open."""
+    model = found.model
+    if found.refusal and found.nms.status != "present":
+        return survey(model, found.shape, Asked((head,)), found.probed)
+    # PyTorch does not show whether an NMS made the ranked rows that it returns.
+    if "label" in head.roles and not (found.reading or model.flow or model.engine):
+        with suppress(InputError):
+            return survey(model, found.shape, Asked((head,)), found.probed)
+    return found
+
+
+def _survey(model: Model, shape: InputShape, asked: Asked, files: Sequence[ImageFile]) -> Survey:
     """Some models crash when they find nothing, as on the probe. That is for the gate to report."""
     try:
         outputs = model.run(probe_tensor(shape.dims))
@@ -152,4 +166,4 @@ def _survey(model: Model, shape: InputShape, family: Family | None, files: Seque
                 break
         else:
             raise
-    return survey(model, shape, family, outputs)
+    return survey(model, shape, asked, outputs)

@@ -9,8 +9,8 @@ import numpy as np
 from typing_extensions import Unpack
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Indices
-from deploytool.boxes.outputs import FinalBoxes
+from deploytool.boxes.geometry import Floats, Indices
+from deploytool.boxes.outputs import FinalBoxes, sampled
 from deploytool.data.batches import Batch, Progress, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
@@ -25,6 +25,7 @@ from deploytool.spec.contract import read_contract
 from deploytool.spec.options import Options, parse_options
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import PROTOTYPES
 
 FLOOR_SHARE = 0.2  # of --conf: room for rounding, and for telling that a candidate's threshold is lower
 
@@ -145,22 +146,31 @@ class _Writer:
         if isinstance(output, Crash):
             return Stored(crash=output.message), 0
         if isinstance(output, FinalBoxes):
-            table = self._table(output.detections)
-            return Stored(table=table, capacity=output.capacity, defects=output.layout_defects), len(
-                output.detections
-            )
+            stored = self._with_arrays(output.detections, output.prototypes)
+            known = {"capacity": output.capacity, "defects": output.layout_defects}
+            return stored.model_copy(update=known), len(output.detections)
         anchors = output.above(self._floor)
         above = anchors.scores > self._floor
         # One score that is not finite keeps its anchor from having a best class.
         anchor, kind = np.nonzero((above | ~np.isfinite(anchors.scores)) & above.any(1, keepdims=True))
-        table = self._table(
-            Detections(anchors.boxes_xyxy[anchor], anchors.scores[anchor, kind], kind), anchor
-        )
+        stored = self._with_arrays(anchors.offered(anchor, kind), output.prototypes, anchor)
         makers = self._subject.makers_boxes(output, self._spec)
-        return Stored(table=table, makers_table=None if makers is None else self._table(makers)), len(anchor)
+        return stored.model_copy(
+            update={"makers_table": None if makers is None else self._table(makers)}
+        ), len(anchor)
+
+    def _with_arrays(self, rows: Detections, prototypes: Floats | None, anchor: Indices | int = 0) -> Stored:
+        table, sample = self._table(rows, anchor), None if prototypes is None else sampled(prototypes)
+        if sample is not None:
+            self.write(f"{table}.{PROTOTYPES}", sample.astype("<f4").tobytes())
+        shapes = {name: values.shape[1:] for name, values in rows.extras.items()}
+        return Stored(table=table, extras=shapes, prototypes=None if sample is None else sample.shape)
 
     def _table(self, detections: Detections, anchor: Indices | int = 0) -> str:
         rows = np.zeros(len(detections), ROW)
         rows["anchor"], rows["class"] = anchor, np.clip(detections.classes, -1, 2**31 - 1)
         rows["score"], rows["xyxy"] = detections.scores, detections.boxes_xyxy
-        return self.write(f"{len(self._archive.filelist)}.bin", rows.tobytes())
+        table = self.write(f"{len(self._archive.filelist)}.bin", rows.tobytes())
+        for name, values in detections.extras.items():
+            self.write(f"{table}.{name}", values.astype("<f4").tobytes())
+        return table

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Indices
+from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.data.images import ImageFile
@@ -22,6 +22,7 @@ from deploytool.runs.subject import Crash, HeadOutput, Output, Placed, Subject
 from deploytool.spec.contract import read_versioned
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.tensors import PROTOTYPES, bracketed
 
 RECORD_AGAIN = "deploytool record again"
 LARGEST_MEMBER_BYTES = 2**28
@@ -34,6 +35,7 @@ class StoredHead:
     anchor: Indices  # of each row
     classes: int
     makers: Detections | None
+    prototypes: Floats | None
 
     def above(self, floor: float) -> Anchors:
         wanted = np.isin(self.anchor, self.anchor[self.rows.scores > np.float32(floor)])
@@ -41,7 +43,7 @@ class StoredHead:
         _, first, anchor = np.unique(self.anchor[wanted], return_index=True, return_inverse=True)
         scores = np.zeros((len(first), self.classes), np.float32)
         scores[anchor, rows.classes] = rows.scores
-        return Anchors(rows.boxes_xyxy[first], scores)
+        return Anchors(rows.boxes_xyxy[first], scores, rows[first].extras)
 
 
 def is_recording(path: Path) -> bool:
@@ -138,23 +140,38 @@ class Recording(Subject):
     def _output(self, stored: Stored) -> Output:
         if stored.table is None:
             return Crash(stored.crash or "")
-        rows, anchor = self._table(stored.table)
+        rows, anchor = self._table(stored.table, stored)
+        prototypes = (
+            self._array(f"{stored.table}.{PROTOTYPES}", stored.prototypes) if stored.prototypes else None
+        )
         if self.facts.head is None:
-            return FinalBoxes(rows, stored.capacity, stored.defects)
+            return FinalBoxes(rows, stored.capacity, stored.defects, prototypes)
         classes = self.facts.head.classes
         too_large = (np.count_nonzero(np.diff(anchor)) + 1) * classes > MOST_SCORES
         if too_large or not ((rows.classes >= 0) & (rows.classes < classes)).all():
             raise self._damaged(f"'{stored.table}' does not fit a head of {classes} classes")
-        makers = self._table(stored.makers_table)[0] if stored.makers_table else None
-        return StoredHead(rows, anchor, classes, makers)
+        makers = self._table(stored.makers_table, stored)[0] if stored.makers_table else None
+        return StoredHead(rows, anchor, classes, makers, prototypes)
 
-    def _table(self, name: str) -> tuple[Detections, Indices]:
+    def _table(self, name: str, stored: Stored) -> tuple[Detections, Indices]:
         content = self._read(name)
         if len(content) % ROW.itemsize:
             raise self._damaged(f"'{name}' ends within a row")
         rows = np.frombuffer(content, ROW)
         boxes, scores = rows["xyxy"].astype(np.float32), rows["score"].astype(np.float32)
-        return Detections(boxes, scores, rows["class"].astype(np.intp)), rows["anchor"].astype(np.intp)
+        extras = {
+            extra: self._array(f"{name}.{extra}", (len(rows), *shape))
+            for extra, shape in stored.extras.items()
+        }
+        return Detections(boxes, scores, rows["class"].astype(np.intp), extras), rows["anchor"].astype(
+            np.intp
+        )
+
+    def _array(self, name: str, shape: tuple[int, ...]) -> Floats:
+        try:
+            return np.frombuffer(self._read(name), "<f4").reshape(shape).astype(np.float32)
+        except ValueError as error:
+            raise self._damaged(f"'{name}' is not {bracketed(shape)}") from error
 
     def _read(self, name: str) -> bytes:
         try:

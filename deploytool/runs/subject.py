@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.errors import InputError
@@ -35,6 +36,7 @@ class Facts(Frozen):
     in_graph: dict[str, bool | int | float | str]
     input_size: tuple[Side, Side]
     batch_size: int
+    one_to_one: bool = False  # it is trained to need no NMS
 
     def built_in(self) -> dict[str, Any]:
         """The suppression settings of its contract, or of its graph where that shows them."""
@@ -43,6 +45,8 @@ class Facts(Frozen):
 
 
 class HeadOutput(Protocol):
+    @property
+    def prototypes(self) -> Floats | None: ...
     def above(self, floor: float) -> Anchors:
         """At least the anchors that have a score above `floor`, in their order."""
 

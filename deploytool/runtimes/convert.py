@@ -71,10 +71,16 @@ def _trace(
             dynamo=False,
             opset_version=opset,
             input_names=["images"],
-            output_names=["output0"],
+            output_names=_output_names(model),
             dynamic_axes={"images": dict(axes)} if axes else None,
         )
     return onnx.load_model_from_string(buffer.getvalue())
+
+
+def _output_names(model: TorchModel) -> list[str]:
+    """The keys of a dictionary say what its tensors are, as DETR's `logits` and `pred_boxes` do."""
+    keyed = all(name.isidentifier() and name not in ("output", "images") for name in model.output_names)
+    return model.output_names if keyed and model.output_names else ["output0"]
 
 
 def _translate(
@@ -93,6 +99,7 @@ def _translate(
             () if model.program else (example,),
             dynamo=True,
             opset_version=opset,
+            output_names=None if _output_names(model) == ["output0"] else _output_names(model),
             input_names=["images"],
             dynamic_shapes=(dict(axes),) if axes and not model.program else None,
             verbose=False,

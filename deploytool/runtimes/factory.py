@@ -16,6 +16,7 @@ import torch
 from deploytool.errors import InputError
 from deploytool.files import read_bytes
 from deploytool.runtimes.pytorch import TorchModel, foreign_code
+from deploytool.spec.metadata import as_notes, names_in_order
 
 # Where training scripts keep the state dict, best first: an average beats the last step.
 STATE_KEYS = ("ema", "state_dict", "model_state_dict", "model")
@@ -38,10 +39,18 @@ def from_factory(label: str, location: str, name: str, weights: Path | None, dev
     if weights:
         _load_weights(module, weights)
     files = tuple(Path(file) for file in (source.__file__, weights) if file)
-    model = TorchModel(label, files, module.eval(), device)
+    model = TorchModel(label, files, module.eval(), device, _configured(module))
     used = (sys.modules.keys() - known) | {type(layer).__module__ for layer in module.modules()}
     model.imported = tuple(sorted(_project_files(used) - {file.resolve() for file in files}))
     return model
+
+
+def _configured(module: torch.nn.Module) -> dict[str, str]:
+    """What a model of the transformers library says of itself."""
+    config = getattr(module, "config", None)
+    if not isinstance(kind := getattr(config, "model_type", None), str):
+        return {}
+    return {"model_type": kind, **as_notes(names_in_order(getattr(config, "id2label", None)), None)}
 
 
 def _project_files(modules: Iterable[str]) -> set[Path]:

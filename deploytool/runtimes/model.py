@@ -1,21 +1,29 @@
 """What every runtime offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
+from deploytool.boxes.arrays import NUMPY
+from deploytool.boxes.companions import COMPANIONS, companion
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import Outputs
+from deploytool.data.pixels import pixels_of
 from deploytool.errors import InputError
 from deploytool.graph.flow import Flow
+from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import EngineContract, Profile
+from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.tensors import Precision, TensorInfo
+from deploytool.spec.tensors import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Precision, Shape, TensorInfo
 
+T = TypeVar("T")
 Runtime = Literal[
     "pytorch",
     "pytorch-cuda",
@@ -45,13 +53,48 @@ class Model(ABC):
 
     @property
     def input(self) -> TensorInfo:
-        if len(self.inputs) != 1:
+        """The image."""
+        images = [each for each in self.inputs if each.name not in COMPANIONS or len(self.inputs) == 1]
+        if len(images) != 1:
             raise InputError(
                 f"'{self.label}' has {len(self.inputs)} inputs, and deploytool feeds only an image",
                 *map(str, self.inputs),
-                hint="export it with the image as its only input",
+                hint=f"export it with no other input but {', '.join(COMPANIONS)}",
             )
-        return self.inputs[0]
+        return images[0]
+
+    @cached_property
+    def embedded(self) -> Contract | None:
+        """Its contract, if the model takes pixels and normalises them itself."""
+        contract = read_contract(self.metadata, self.label) if self.input.dtype == "uint8" else None
+        return contract if contract and contract.embedded_input and len(self.input.shape) == 4 else None
+
+    def channels_first(self, dims: Sequence[T]) -> tuple[T, ...]:
+        """From the order of its own input's axes to the one that everything else here is in."""
+        return tuple(dims[axis] for axis in TO_CHANNELS_FIRST) if self.embedded else tuple(dims)
+
+    def in_own_order(self, profile: Profile) -> Profile:
+        if not self.embedded:
+            return profile
+        return Profile(**{bound: tuple(dims[axis] for axis in TO_CHANNELS_LAST) for bound, dims in profile})
+
+    @property
+    def image_shape(self) -> Shape:
+        return self.channels_first(self.input.shape)
+
+    def feed(self, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """Its inputs by name, the image first, for a preprocessed tensor."""
+        image, own = self.input, tensor
+        if (contract := self.embedded) and contract.embedded_input:
+            own = pixels_of(tensor, contract.preprocess, contract.embedded_input)
+        others = {
+            each.name: companion(each.name, each.shape, np.array(tensor.shape), NUMPY).astype(
+                each.dtype, order="C"
+            )
+            for each in self.inputs
+            if each is not image
+        }
+        return {image.name: own.astype(image.dtype, copy=False), **others}
 
     @property
     def fixed_batch(self) -> int | None:
@@ -64,6 +107,6 @@ class Model(ABC):
     def assume(self, batch: int | None, channels: int | None) -> None:  # noqa: B027
         """Takes the user's word for these sizes, if the model does not declare its own."""
 
-    def makers_postprocessing(self, raw: NDArray[Any], spec: Suppression) -> Detections | None:
-        """The boxes in one image's raw output by the maker's own code, if the model brings any."""
+    def makers_postprocessing(self, raw: NDArray[Any], head: Head, spec: Suppression) -> Detections | None:
+        """The boxes in one image's table by the maker's own code, if the model brings any."""
         return None

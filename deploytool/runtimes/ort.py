@@ -68,7 +68,7 @@ class OnnxModel(Model):
         return self
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
-        feed = {self.input.name: tensor.astype(self.input.dtype, copy=False)}
+        feed = self.feed(tensor)
         session = self._session
         try:
             results = session.run(None, feed)

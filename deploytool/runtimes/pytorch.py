@@ -125,6 +125,11 @@ class TorchModel(Model):
                 name: value.numpy().copy() if reused else value.numpy() for name, value in outputs.items()
             }
 
+    @property
+    def output_names(self) -> list[str]:
+        """Of its last run."""
+        return list(self._last_outputs)
+
     def assume(self, batch: int | None, channels: int | None) -> None:
         if self.program is None:
             usual_batch, usual_channels, *size = self.input.shape

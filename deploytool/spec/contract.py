@@ -4,14 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from deploytool.errors import InputError
 from deploytool.spec.frozen import Frozen, complaint
 from deploytool.spec.head import Head
-from deploytool.spec.preprocess import Preprocess
+from deploytool.spec.preprocess import ChannelOrder, Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import Target
+from deploytool.spec.tensors import OutputForm
 
 METADATA_KEY = "deploytool.contract"
 LARGEST_SIDE = 16_384
@@ -21,7 +22,7 @@ Stored = TypeVar("Stored", bound=Frozen)
 
 
 class Contract(Frozen):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     target: Target
     head: Head
     preprocess: Preprocess
@@ -29,6 +30,14 @@ class Contract(Frozen):
     suppression: Suppression
     names: tuple[str, ...] | None
     source_sha256: str
+    outputs: OutputForm = "tensors"
+    embedded_input: ChannelOrder | None = None  # of the uint8 [B,H,W,3] pixels, where the graph normalises
+
+    @model_validator(mode="after")
+    def _has_the_size_that_it_needs(self) -> "Contract":
+        if self.input_size is None and (self.head.needs_size or self.embedded_input):
+            raise ValueError("input_size should be given")
+        return self
 
 
 def read_contract(metadata: Mapping[str, str], source: str) -> Contract | None:
@@ -48,6 +57,9 @@ def read_versioned(
                 f"'{source}' has a version {version} {what}, and this release reads up to {newest}",
                 hint="upgrade deploytool",
             )
+        # In format 1, a top-left resize truncated the sides.
+        if version == 1 and "preprocess" in document and document["preprocess"]["resize"] == "top-left":
+            document["preprocess"]["truncate"] = True
         return kind.model_validate(document)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = " ".join(complaint(error)) if isinstance(error, ValidationError) else repr(error)

@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from deploytool.spec.contract import LARGEST_SIDE, METADATA_KEY
+from deploytool.spec.contract import LARGEST_SIDE, METADATA_KEY, Contract
+from deploytool.spec.tensors import ExtraShapes, Shape
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class MakerNotes:
     input_size: tuple[int, int] | None
     end_to_end: bool
     embedded_nms: bool
+    packed_extras: ExtraShapes  # what follows the six columns of a final table
 
 
 def read_notes(metadata: Mapping[str, str]) -> MakerNotes:
@@ -27,7 +29,34 @@ def read_notes(metadata: Mapping[str, str]) -> MakerNotes:
         input_size=_size(_literal(metadata.get("imgsz", ""))),
         end_to_end=_literal(metadata.get("end2end", "")) is True,
         embedded_nms=isinstance(arguments, dict) and arguments.get("nms") is True,
+        packed_extras=_packed_extras(metadata),
     )
+
+
+def _packed_extras(metadata: Mapping[str, str]) -> ExtraShapes:
+    match metadata.get("task"), _literal(metadata.get("kpt_shape", "")):
+        case "obb", _:
+            return {"angles": ()}
+        case "pose", [int(count), 2 | 3 as values] if count > 0:
+            return {"keypoints": (count, values)}
+    return {}
+
+
+def for_packed_outputs(metadata: Mapping[str, str], contract: Contract, image: Shape) -> dict[str, str]:
+    """With the entries by which Ultralytics reads a table as final boxes. `image` is the input's shape."""
+    batch = image[0] if image and isinstance(image[0], int) else None
+    extras, arguments = contract.head.extras, _literal(metadata.get("args", ""))
+    arguments = arguments if isinstance(arguments, dict) else {"dynamic": batch is None}
+    usual = {"stride": "32", "batch": str(batch or 1)}
+    tasks = {"mask_coefficients": "segment", "keypoints": "pose", "angles": "obb"}
+    return {
+        **usual,
+        **metadata,
+        **as_notes(contract.names, contract.input_size),
+        **({"kpt_shape": repr(list(extras["keypoints"]))} if "keypoints" in extras else {}),
+        "task": next((tasks[name] for name in extras), "detect"),
+        "args": repr(arguments | {"nms": True}),
+    }
 
 
 def without_nms_claims(metadata: Mapping[str, str]) -> dict[str, str]:

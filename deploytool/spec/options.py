@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, PositiveFloat, ValidationError, field_validator
 from typing_extensions import TypedDict
 
 from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.spec.contract import Side
 from deploytool.spec.frozen import Frozen, complaint, flag
-from deploytool.spec.preprocess import PRESETS
+from deploytool.spec.preprocess import Preprocess, PresetName
 from deploytool.spec.suppression import Method, Suppression
 
 WantedShape = tuple[Side | None, Side | None, Side, Side]  # B and C may be left to the model
@@ -20,9 +20,18 @@ WantedShape = tuple[Side | None, Side | None, Side, Side]  # B and C may be left
 class ModelOptions(TypedDict, total=False):
     """What a source does not say about itself. None is the same as leaving an option out."""
 
-    head: str | None
+    head: str | Mapping[str, Any] | None
+    anchors: str | Sequence[Any] | None
     names: Sequence[str] | PathLike | None
     preprocess: str | None
+    resize: str | None
+    pad: int | None
+    channels: str | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    interpolation: str | None
+    margin: int | None
+    truncate: bool | None
     input_shape: Sequence[int] | None
     weights: PathLike | None
 
@@ -47,22 +56,30 @@ class Options(ModelOptions, total=False):
 
 
 class Request(Frozen):
-    """Validated options. `suppression` holds only the settings that were given."""
+    """Validated options. `suppression` and `preprocessing` hold only the settings that were given."""
 
-    head: str | None = None
+    head: str | dict[str, Any] | None = None
+    anchors: tuple[tuple[PositiveFloat, ...], ...] = ()  # by level, or all in one
     names: tuple[str, ...] | str | Path | None = None
-    preprocess: str | None = None
+    preprocess: PresetName | None = None
+    preprocessing: Mapping[str, Any] = Field(default_factory=dict)
     input_shape: WantedShape | None = None
     weights: Path | None = None
     class_group: tuple[str | tuple[str | int, ...], ...] = ()  # as written: names or indices
     suppression: Mapping[str, Any] = Field(default_factory=dict)
 
-    @field_validator("preprocess")
+    @field_validator("anchors", mode="before")
     @classmethod
-    def _known_preset(cls, name: str) -> str:
-        if name not in PRESETS:
-            raise ValueError(f"should be one of {', '.join(PRESETS)}")
-        return name
+    def _widths_and_heights(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = [level.replace(",", " ").split() for level in given.split(";") if level.strip()]
+        if not isinstance(given, list | tuple):
+            return given
+        nested = all(isinstance(level, list | tuple) for level in given)
+        levels = [_numbers(level) for level in (given if nested else [given])]
+        if not all(levels) or any(len(level) % 2 for level in levels):
+            raise ValueError("should be pairs of width and height")
+        return levels
 
     @field_validator("input_shape", mode="before")
     @classmethod
@@ -77,13 +94,24 @@ class Request(Frozen):
         raise ValueError("should be B,C,H,W, or H,W, or one side")
 
 
+def _numbers(nest: Any) -> list[Any]:
+    return (
+        [number for each in nest for number in _numbers(each)] if isinstance(nest, list | tuple) else [nest]
+    )
+
+
 def parse_options(options: Mapping[str, Any]) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     settings = {
         name: given.pop(name) for name in Suppression.model_fields if name in given and name != "class_group"
     }
+    steps = {name: given.pop(name) for name in Preprocess.model_fields if name in given}
     try:
-        return Request(**given, suppression=Suppression(**settings).model_dump(include=set(settings)))
+        return Request(
+            **given,
+            suppression=Suppression(**settings).model_dump(include=set(settings)),
+            preprocessing=Preprocess(**steps).model_dump(include=set(steps)),
+        )
     except ValidationError as error:
         field, message = complaint(error)
         raise InputError(

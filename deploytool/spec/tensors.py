@@ -1,10 +1,18 @@
 """Descriptions of a model's inputs and outputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
 
+PROTOTYPES = "mask_prototypes"
+PACKED_NAMES = ("output0", "output1")
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+OutputForm = Literal["tensors", "packed", "flat"]
+Extra = Literal["mask_coefficients", "keypoints", "angles", "mask_samples"]
+ExtraShapes = Mapping[Extra, tuple[int, ...]]  # of one box's
 Precision = Literal["fp32", "fp16", "int8"]
 Shape = tuple[int | str, ...]  # a name stands for a size that is free to change
 

@@ -13,11 +13,10 @@ from deploytool.boxes.geometry import Floats
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import YOLOV8
-from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import Target
 
-HEAD = Head(**YOLOV8.model_dump(), classes=CLASSES)
+HEAD = YOLOV8.with_classes(CLASSES)
 CLASS_SHIFT = 4096
 
 

@@ -20,7 +20,6 @@ from deploytool.reports.text import show, table
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_models
-from deploytool.spec.head import Head
 from deploytool.spec.options import Request
 from deploytool.spec.preprocess import PRESETS
 from deploytool.spec.tensors import Precision
@@ -77,7 +76,7 @@ def main(model: Path, images: Path) -> None:
     drifts: dict[Precision, list[Floats]] = {precision: [] for precision in others}
     for tensor in tensors(images):
         raws = [next(iter(each.run(tensor).values())) for each in (exact, *others.values())]
-        head = Head(**YOLOV5.model_dump(), classes=raws[0].shape[2] - 5)
+        head = YOLOV5.with_classes(raws[0].shape[2] - 5)
         expected, *rounded = (decode_batch(raw, head)[0] for raw in raws)
         anchor, kind = np.nonzero(expected.scores > CONF)
         scores, boxes = expected.scores[anchor, kind], expected.boxes_xyxy[anchor]

@@ -1,6 +1,7 @@
 """Real Ultralytics and torchvision graphs. Their models are built from their descriptions, untrained."""
 
 import shutil
+from functools import partial
 
 import cv2
 import numpy as np
@@ -8,46 +9,21 @@ import onnx
 import pytest
 import torch
 import torchvision
+from torchvision.models import detection
 from ultralytics import YOLO
 
 import deploytool
+from deploytool.runtimes.sources import open_models
+from deploytool.spec.options import Request
 from models.detector import Detector
-from models.scenes import write_scenes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SIDE = 256
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scenes")
-    write_scenes(folder, count=8, seed=1)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory, scenes):
-    """YOLO11n, with its statistics set from the scenes and about 1% of anchors above 0.25."""
-    pixels = np.stack([cv2.imread(str(path))[..., ::-1] for path in sorted(scenes.glob("*.png"))])
-    images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
-    torch.manual_seed(0)
-    yolo = YOLO("yolo11n.yaml")
-    branches = [branch[-1] for branch in yolo.model.model[-1].cv3]
-    with torch.no_grad():
-        for layer in yolo.model.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.momentum = 1.0
-                layer.weight.fill_(0.3)  # at 1, rounding noise grows from layer to layer
-        yolo.model.train()(images)
-        for branch in branches:
-            branch.bias.zero_()
-            branch.weight *= 8
-        best = yolo.model.eval()(images)[0][:, 4:].amax(1)
-        for branch in branches:
-            branch.bias += torch.tensor(0.25).logit() - best.quantile(0.99).logit()
-    path = tmp_path_factory.mktemp("yolo") / "yolo11n.pt"
-    yolo.save(path)
-    return path
+def checkpoint(checkpoint_of):
+    return checkpoint_of("yolo11n")
 
 
 def their_export(source, path, **options):
@@ -153,20 +129,6 @@ def test_an_nms_with_extras_is_not_taken_off(tmp_path, monkeypatch, task):
         deploytool.export(stripped(theirs), tmp_path / "out.onnx", strip=True)
 
 
-@pytest.mark.parametrize("task", ["seg", "pose", "obb"])
-def test_extra_channels_are_not_taken_for_classes(tmp_path, monkeypatch, task):
-    monkeypatch.chdir(tmp_path)
-    found = deploytool.inspect(stripped(their_export(f"yolov8n-{task}.yaml", tmp_path / "m.onnx")))
-    assert (found.reading, found.nms.status) == (None, "missing")
-
-
-def test_an_end_to_end_head_needs_no_nms(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model = their_export("yolo26n.yaml", tmp_path / "m.onnx", nms=False)
-    assert deploytool.inspect(model).nms.status == "not-needed"
-    assert deploytool.inspect(stripped(model)).nms.status == "not-needed"
-
-
 def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
     model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
         weights=None, weights_backbone=None
@@ -178,6 +140,35 @@ def test_faster_rcnn_has_one_nms_for_proposals_and_a_final_one(tmp_path):
     assert "double-nms" not in {each.code for each in deploytool.inspect(tmp_path / "m.onnx").findings}
     with pytest.raises(deploytool.InputError, match="two stages"):
         deploytool.export(tmp_path / "m.onnx", tmp_path / "out.onnx", replace=True)
+
+
+def ssdlite():
+    """At its own initial weights, every score is the same."""
+    model = detection.ssdlite320_mobilenet_v3_large(
+        weights_backbone=None, num_classes=4, detections_per_img=20
+    )
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            layer.weight.data.fill_(0.5)
+    with torch.no_grad():
+        model.head(list(model.backbone(torch.randn(4, 3, 320, 320)).values()))
+    return model
+
+
+SMALL = {"min_size": 128, "max_size": 128, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 4}
+mask_rcnn = partial(detection.maskrcnn_resnet50_fpn, weights_backbone=None, **SMALL)
+keypoint_rcnn = partial(detection.keypointrcnn_resnet50_fpn, weights_backbone=None, **SMALL)
+
+
+@pytest.mark.parametrize("name", ["ssdlite", "mask_rcnn", "keypoint_rcnn"])
+def test_a_torchvision_model_with_its_own_nms_is_verified(scenes, tmp_path, name):
+    source, path = f"{__file__}:{name}", tmp_path / "m.onnx"
+    (opened,) = open_models([source], Request())
+    torch.onnx.export(opened.module, (torch.rand(1, 3, SIDE, SIDE),), path, dynamo=False)
+    assert deploytool.inspect(path).nms.status == "present"
+    (comparison,) = deploytool.verify(source, path, scenes / "00000[12].png").comparisons
+    assert (comparison.findings, comparison.counts.matched > 3) == ((), True)
 
 
 def test_a_torchvision_nms_with_as_many_rows_as_boxes(scenes, tmp_path):

@@ -38,5 +38,6 @@ def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
         others={**kernel._asdict(), "plugin_namespace": DOMAIN, "plugin_version": "1", "aot": 1},
     )
     indices = indices.cast(np.int64)
-    boxes, classes = offers.boxes_xyxy.take_rows(indices), offers.classes.take(indices, axis=1)
-    return finish_ranked(Candidates(boxes, scores, classes, kernel.max_det), spec)
+    return finish_ranked(
+        offers.at(indices, scores, offers.classes.take(indices, axis=1), kernel.max_det), spec
+    )

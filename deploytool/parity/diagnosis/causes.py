@@ -15,6 +15,7 @@ from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Crash, Facts, Subject
+from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
@@ -84,6 +85,23 @@ def other_settings(reference: Facts, spec: Suppression) -> list[Cause]:
             "reference-settings",
             f"the reference has {'; '.join(changes)}",
             "the same settings on both sides, or a raw reference",
+        )
+    ]
+
+
+def other_head(reference: Facts, contract: Contract | None) -> list[Cause]:
+    """Tensors of one shape that the two sides decode differently."""
+    if not (contract and reference.head):
+        return []
+    ours, theirs = reference.head, contract.head
+    if ours.widths != theirs.widths or ours.decoding == theirs.decoding:
+        return []
+    message = f"the contract reads the outputs as {theirs.name}, but the reference is read as {ours.name}"
+    return [
+        Cause(
+            "head-differs",
+            message,
+            "export it again without --head, or give the same --head here if it is right",
         )
     ]
 

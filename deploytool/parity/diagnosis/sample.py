@@ -56,8 +56,7 @@ class Sample:
             scores = judged.actual.scores
             floor = 0.8 * max(1e-4, min(self._conf, scores[scores > 0].min(initial=1)))
             anchors = head.above(floor)
-            rows_above = (anchors.scores > floor).any(1)
-            anchors = Anchors(anchors.boxes_xyxy[rows_above], anchors.scores[rows_above])
+            anchors = anchors[np.flatnonzero((anchors.scores > floor).any(1))]
         kept.append(Case(file, placement, judged.expected, judged.actual, anchors))
 
     def cases(self) -> list[Case]:

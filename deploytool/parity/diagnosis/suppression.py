@@ -178,4 +178,4 @@ def _as_a_head(case: Case, tolerances: Tolerances) -> Anchors | None:
             & scores[:row].any(1)
         )
         scores[same.argmax() if row >= len(case.expected) and same.any() else row, kind] = score
-    return Anchors(rows.boxes_xyxy, scores)
+    return Anchors(rows.boxes_xyxy, scores, rows.extras)

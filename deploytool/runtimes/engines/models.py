@@ -10,7 +10,7 @@ from deploytool.errors import InputError
 from deploytool.runtimes.engines.backends import PRODUCTS
 from deploytool.runtimes.engines.compiler import compile_engine
 from deploytool.runtimes.engines.plan import read_plan
-from deploytool.runtimes.engines.preparation import prepare
+from deploytool.runtimes.engines.preparation import prepare, require_one_input
 from deploytool.runtimes.engines.runner import Runner, require_runner
 from deploytool.runtimes.model import Model, Runtime
 from deploytool.runtimes.ort import OnnxModel
@@ -44,12 +44,18 @@ class EngineFile(Model):
         )
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
+        tensor = _only_input(self, tensor)
         if self.profile and not self.profile.holds(tensor.shape):
             raise InputError(
                 f"'{self.label}' was built for {self.profile}, not {bracketed(tensor.shape)}",
                 hint="--input-shape within that, or build it again with --min-shape and --max-shape",
             )
         return self._runner.run(tensor)
+
+
+def _only_input(model: Model, tensor: NDArray[Any]) -> NDArray[Any]:
+    require_one_input(model)
+    return model.feed(tensor)[model.input.name]
 
 
 def _within(image: TensorInfo, profile: Profile) -> TensorInfo:
@@ -84,6 +90,7 @@ class BuiltOnTheSpot(Model):
         )
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
+        tensor = _only_input(self, tensor)
         if self._runner is None or not self._runner.profile().holds(tensor.shape):
             profile = Profile.around(self.input.shape, tensor.shape, smallest=(None, *tensor.shape[1:]))
             compiled = compile_engine(self._graph, self._library.backend, profile)

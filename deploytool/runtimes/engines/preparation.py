@@ -10,14 +10,16 @@ from deploytool.graph.audit import differences, find_nms
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe
 from deploytool.graph.select import HeadFacts
-from deploytool.graph.splice import embed_contract, splice
+from deploytool.graph.splice import under_contract
 from deploytool.graph.strip import without_postprocessing
+from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import Backend
+from deploytool.spec.head import Head
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT
-from deploytool.spec.targets import Target
-from deploytool.spec.tensors import OUTPUT_NAMES, Precision
+from deploytool.spec.targets import Target, require_room
+from deploytool.spec.tensors import OUTPUT_NAMES, PACKED_NAMES, Precision, Shape
 
 # The first is the one to lower to. TensorRT-RTX has no NMS layer and no plugins.
 BUILDABLE: dict[Backend, tuple[Target, ...]] = {
@@ -36,6 +38,7 @@ class Prepared:
 def prepare(
     source: OnnxModel, backend: Backend, target: Target | None = None, precision: Precision | None = None
 ) -> Prepared:
+    require_one_input(source)
     contract, proto = read_contract(source.metadata, source.label), source.proto
     if target and target not in BUILDABLE[backend]:
         raise InputError(
@@ -56,29 +59,50 @@ def prepare(
     return Prepared(graph, contract, lowered_from)
 
 
+def require_one_input(model: Model) -> None:
+    if others := [each.name for each in model.inputs if each is not model.input]:
+        raise InputError(
+            f"'{model.label}' also takes '{others[0]}', and deploytool gives an engine only the image",
+            hint="export it with --embed-preprocess, which works that input out in the graph",
+        )
+
+
 def _lowered_again(source: OnnxModel, contract: Contract) -> onnx.ModelProto:
     spec = contract.suppression
     if spec.max_candidates > TENSORRT_TOPK_LIMIT:
         reason = f"it has more candidates than TensorRT's limit of {TENSORRT_TOPK_LIMIT}"
         raise export_again(source, contract, reason)
-    network = without_postprocessing(source.proto)
+    require_room(contract.target, contract.head, contract.outputs)
+    rows = {output.name: output.shape[1:2] for output in source.outputs}
+    network = without_postprocessing(source.proto, contract.head)
     found = find_nms(source.flow, source.outputs)
     # The contract would silently undo an edit of the graph.
     if (
         network is None
         or any(any(differences(node.settings, spec)) for node in found if node.final)
-        or tuple(output.name for output in source.outputs) != OUTPUT_NAMES
-        or source.outputs[1].shape[1:] != (spec.max_det, 4)
+        or rows.get(PACKED_NAMES[0] if contract.outputs == "packed" else OUTPUT_NAMES[1]) != (spec.max_det,)
+        or (contract.outputs == "tensors" and tuple(rows)[:4] != OUTPUT_NAMES)
     ):
         raise export_again(source, contract)
-    (head,) = describe(network.graph.output)
-    anchors = head.shape[3 - contract.head.channel_axis] if len(head.shape) == 3 else None
+    facts = head_facts(network, contract)
     # Exporters leave stale sizes behind, so only a fixed image makes the number of anchors certain.
     fixed = all(isinstance(size, int) for size in source.input.shape[1:])
-    facts = HeadFacts(contract.head, anchors if fixed and isinstance(anchors, int) else None)
-    model = splice(network, head.name, facts, contract.target, spec).model
-    embed_contract(model, contract)
-    return model
+    return under_contract(network, facts if fixed else HeadFacts(facts.head), contract).model
+
+
+def head_facts(network: onnx.ModelProto, contract: Contract) -> HeadFacts:
+    """At the contract's input size."""
+    first = describe(network.graph.output)[0]
+    head = contract.head if contract.head.outputs else contract.head.as_one_table(first.name)
+    return HeadFacts(head, _anchors(head, first.shape, contract), size=contract.input_size)
+
+
+def _anchors(head: Head, first_output: Shape, contract: Contract) -> int | None:
+    if head.has_grid and contract.input_size:
+        return sum(head.anchors_by_level(contract.input_size))
+    axes = head.axes[0] if head.axes else "BCN" if head.channel_axis == 1 else "BNC"
+    anchors = first_output[axes.index("N")] if len(first_output) == len(axes) else None
+    return anchors if isinstance(anchors, int) else None
 
 
 def export_again(
