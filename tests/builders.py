@@ -95,13 +95,18 @@ def anonymous(model):
     """No metadata, and no name that says anything."""
     without_metadata(model)
     names = {"": ""}
-    graph = model.graph
-    for part in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
-        part.name = names.setdefault(part.name, f"t{len(names)}")
-    for node in graph.node:
-        node.name = ""
-        for tensors in (node.input, node.output):
-            tensors[:] = [names.setdefault(name, f"t{len(names)}") for name in tensors]
+
+    def rename(graph):
+        for part in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            part.name = names.setdefault(part.name, f"t{len(names)}")
+        for node in graph.node:
+            node.name = ""
+            for tensors in (node.input, node.output):
+                tensors[:] = [names.setdefault(name, f"t{len(names)}") for name in tensors]
+            for attribute in (each for each in node.attribute if each.HasField("g")):
+                rename(attribute.g)
+
+    rename(model.graph)
 
 
 def parsed(path, text, functions=""):

@@ -17,6 +17,7 @@ import pytest
 import deploytool
 from deploytool.data.batches import stream
 from deploytool.data.images import find_images
+from deploytool.graph.strip import as_dense
 from deploytool.runtimes.engines import compiler
 from deploytool.runtimes.engines.preparation import prepare
 from deploytool.runtimes.ort import OnnxModel
@@ -179,7 +180,8 @@ def test_lowering_again_keeps_the_boxes(raw, scenes, first, second, batch, tmp_p
     assert after.metadata["author"] == "me"
     assert [each.name for each in after.proto.functions] == ["HardNMS", "MergeBoxes"][second == "tensorrt" :]
     (images,) = stream(find_images(scenes)[:1], (256, 256), PRESETS["yolo"], 1, None)
-    expected, actual = before.run(images.tensor), after.run(images.tensor)
+    dense = OnnxModel("dense", as_dense(before.proto), allow_emulated=True)
+    expected, actual = dense.run(images.tensor), after.run(images.tensor)
     assert expected["num_dets"].min() > 2
     np.testing.assert_equal(actual, expected)
 

@@ -45,6 +45,19 @@ def test_packed_and_flat_hold_the_four_tensors(raw, scenes, pixels, tmp_path):
         assert deploytool.verify(raw, edited(path, path, without_metadata), scenes).passed
 
 
+def test_packed_says_when_ultralytics_would_feed_it_wrongly(raw, tmp_path):
+    for options, warnings in (
+        ({}, 0),
+        ({"resize": "stretch"}, 0),
+        ({"preprocess": "yolox"}, 1),
+        ({"embed_preprocess": True}, 1),
+    ):
+        assert (
+            len(deploytool.export(raw, tmp_path / "out.onnx", outputs="packed", **options).warnings)
+            == warnings
+        )
+
+
 def test_flat_needs_a_target_whose_sizes_follow_the_data(cli, raw, tmp_path):
     flags = "--outputs", "flat", "--target", "portable"
     assert cli("export", raw, "-o", tmp_path / "out.onnx", *flags).refused("--outputs packed")

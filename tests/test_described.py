@@ -6,7 +6,7 @@ import torch
 import deploytool
 from deploytool.heads.families import FAMILIES
 from tests.builders import ROOT, to_onnx
-from tests.zoo import ANCHORS, LAYOUTS, Speaking, as_plain, cat, last, logit, with_landmarks
+from tests.zoo import ANCHORS, ANCHORS_FLAG, LAYOUTS, Speaking, as_plain, cat, last, logit, with_landmarks
 
 
 def unheard_of(s):
@@ -67,6 +67,10 @@ def test_a_description_can_start_from_a_family(cli, config, scenes, tmp_path):
     assert cli("export", model, "-o", out, "--head", "yolov5-levels").refused("needs its anchors")
     assert cli("export", model, "-o", out, "--head", "yolov5-levels", "--anchors", "1,2,3").refused("pairs")
     assert cli("export", model, "-o", out, "--head", "yolov5-levels", "--anchors", "1,2").refused("--anchors")
+    coarsest_first = "; ".join(ANCHORS_FLAG.split("; ")[::-1])
+    assert cli("export", model, "-o", out, "--head", "yolov5-levels", "--anchors", coarsest_first).refused(
+        "shrink"
+    )
 
 
 def test_one_of_two_heads_is_picked_as_the_refusal_says(cli, config, raw, scenes, tmp_path):

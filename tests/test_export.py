@@ -10,7 +10,7 @@ import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import deploytool
-from deploytool.graph import splice
+from deploytool.graph.targets import onnxruntime as onnxruntime_target
 from tests.builders import (
     CONFIG,
     EXAMPLE,
@@ -227,14 +227,14 @@ def test_a_size_that_tracing_fixed_fails_the_check(cli, out, tmp_path):
 
 @pytest.mark.parametrize("only_after_a_network", [False, True])
 def test_a_faulty_lowering_is_caught_before_writing(cli, raw, out, monkeypatch, only_after_a_network):
-    lower = splice.TARGETS["onnxruntime"]
+    lower = onnxruntime_target.lower_candidates
 
-    def faulty(tensor, facts, spec):
-        if bool(tensor.builder.graph.nodes) == only_after_a_network:
+    def faulty(candidates, facts, spec):
+        if any(node.op == "Conv" for node in candidates.scores.builder.graph.nodes) == only_after_a_network:
             spec = spec.model_copy(update={"iou": 0.99})
-        return lower(tensor, facts, spec)
+        return lower(candidates, facts, spec)
 
-    monkeypatch.setitem(splice.TARGETS, "onnxruntime", faulty)
+    monkeypatch.setattr(onnxruntime_target, "lower_candidates", faulty)
     # No probe reaches this threshold.
     assert cli("export", raw, "-o", out, "--conf", 0.999).refused("reference", status=1)
     assert not out.exists()

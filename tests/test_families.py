@@ -8,7 +8,7 @@ import torch
 import deploytool
 from deploytool.heads.probe import probe_tensor
 from deploytool.runtimes.ort import OnnxModel
-from tests.builders import anonymous, edited, to_onnx
+from tests.builders import anonymous, edited, to_onnx, with_metadata
 from tests.zoo import LAYOUTS, Speaking, as_plain, by_level, cat, last, scrfd
 
 WIDE = torch.zeros(1, 3, 224, 288)
@@ -203,6 +203,16 @@ def column_by_column(s):
         ),
         (lambda s: last(s.ranked(cat(s.boxes_xyxy, s.labelled))), "--head deepstream.*--head yolov10"),
         (lambda s: (last(as_plain(s)) + 0, last(as_plain(s))), "outputs = "),
+        (
+            lambda s: (last(s.cxcywh), last(cat(s.best, s.conditional, s.conditional))),
+            "seems to be an objectness",
+        ),
+        (lambda s: cat(s.middle - s.size, 2 * s.size, s.scores), "a corner stood for the centre"),
+        (lambda s: [*s.maps(s.offsets), *s.maps(s.best), *s.maps(s.best**0.1)], "--head yolox.*--head yunet"),
+        (
+            lambda s: s.maps(cat(s.distances(s.centres) / s.strides, *[s.class_logits] * 27)),
+            "--head yolo26-levels",
+        ),
     ],
     ids=[
         "levels reversed",
@@ -215,6 +225,10 @@ def column_by_column(s):
         "FCOS",
         "a TopK",
         "two heads",
+        "an objectness among the classes",
+        "xywh",
+        "a root or not",
+        "distances joined",
     ],
 )
 def test_a_lookalike_is_refused(model_of, tmp_path, outputs, reason):
@@ -259,6 +273,33 @@ def test_a_lookalike_is_refused(model_of, tmp_path, outputs, reason):
 def test_one_shape_with_several_meanings(model_of, outputs, head, classes):
     found = deploytool.inspect(model_of(outputs)).reading.head
     assert (found.name, found.classes) == (head, classes)
+
+
+def test_keypoints_that_may_have_two_values_or_three_are_not_guessed(model_of, tmp_path):
+    model = model_of(
+        lambda s: by_level(s.maps(s.bins(16)), s.maps(s.class_logits), s.maps(s.offsets.repeat(1, 6, 1)))
+    )
+    with pytest.raises(deploytool.InputError, match="keypoint_values = 2"):
+        deploytool.inspect(model, head="yolov8-pose-levels")
+    described = deploytool.inspect(model, head={"base": "yolov8-pose-levels", "keypoint_values": 3})
+    noted = edited(model, tmp_path / "m.onnx", with_metadata(task="pose", kpt_shape="[12, 2]"))
+    assert described.reading.head.extras == {"keypoints": (8, 3)}
+    assert deploytool.inspect(noted, head="yolov8-pose-levels").reading.head.extras == {"keypoints": (12, 2)}
+
+
+@pytest.mark.parametrize("lower", [3, 8])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_logits_that_are_very_low_on_the_probe_pass_the_check(model_of, tmp_path, lower, optimize):
+    model = model_of(lambda s: [*s.maps(s.bins(16)), *s.maps(s.class_logits - lower)])
+    assert deploytool.export(model, tmp_path / "out.onnx", optimize=optimize).checked_boxes
+
+
+def test_anchors_in_another_order_fail_the_gate_although_both_sides_agree(model_of, few, tmp_path):
+    model, options = model_of(coarsest_first), {"head": "yolox", **PLAIN}
+    done = deploytool.export(model, tmp_path / "out.onnx", **options)
+    (comparison,) = deploytool.verify(model, done.path, few, **options).comparisons
+    assert "another order" in done.reading.objections[0]
+    assert [finding.code for finding in comparison.findings] == ["implausible-boxes"]
 
 
 def test_outputs_without_a_batch_axis_are_refused_for_a_free_batch(tmp_path):

@@ -314,6 +314,11 @@ LAYOUTS = {
             s.maps(s.bins(16)), s.maps(s.scores), s.maps(s.scores.sum(1, keepdim=True).clamp(0, 1))
         ),
     ),
+    "v8, RKNN, one class": Layout(
+        "yolov8-levels",
+        lambda s: by_level(s.maps(s.bins(16)), s.maps(s.best), s.maps(s.best.clamp(0, 1))),
+        one_class,
+    ),
     "v8, Hailo": Layout(
         "yolov8-levels",
         lambda s: [each.permute(0, 2, 3, 1) for each in (*s.maps(s.class_logits)[::-1], *s.maps(s.bins(11)))],
@@ -345,6 +350,9 @@ LAYOUTS = {
     "RTMDet": Layout("rtmdet", lambda s: [*s.maps(s.class_logits), *s.maps(s.distances(s.corner))]),
     "NanoDet": Layout("nanodet", lambda s: [*s.lists(s.scores), *s.lists(s.bins(8))]),
     "NanoDet-Plus": Layout("nanodet-plus", lambda s: last(cat(s.scores, s.bins(8))), half_a_cell_back, False),
+    "NanoDet-Plus, logit maps": Layout(
+        "nanodet-plus", lambda s: s.maps(cat(s.class_logits, s.bins(8))), half_a_cell_back, False
+    ),
     "GFL": Layout("gfl", lambda s: [*s.maps(s.class_logits), *s.maps(s.bins(17))], half_a_cell_back, False),
     "SCRFD": Layout("scrfd", scrfd, with_landmarks),
     "SCRFD, no batch": Layout("scrfd", lambda s: scrfd(s, batched=False)[:6], one_class),

@@ -5,10 +5,13 @@ import numpy as np
 from deploytool.boxes.geometry import Floats, Mask, sides
 from deploytool.spec.tolerances import Tolerances
 
+SIGMOID_ERROR = 5e-7  # of ONNX Runtime's, however small its result
+
 
 def score_slack(scores: Floats | float, tolerances: Tolerances) -> Floats:
     """Rounding moves a logit, so a small probability drifts less than a large one."""
-    return np.asarray(tolerances.score * np.minimum(1, 2 * np.sqrt(np.abs(scores))), np.float32)
+    slack = tolerances.score * np.minimum(1, 2 * np.sqrt(np.abs(scores)))
+    return np.asarray(np.maximum(slack, min(tolerances.score, SIGMOID_ERROR)), np.float32)
 
 
 def corner_slack(boxes: Floats, tolerances: Tolerances) -> Floats:

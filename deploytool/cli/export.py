@@ -43,6 +43,11 @@ class ExportCommand(click.Command):
     callback=lambda _context, _option, order: False if order == "no" else order,
     help="Take resized uint8 [B,H,W,3] pixels, and normalise them in the graph. Alone: rgb.",
 )
+@click.option(
+    "--optimize/--no-optimize",
+    default=True,
+    help="Run the head only on the cells that pass --conf.  [default: on]",
+)
 @click.option("--triton-config", type=PATH, help="Also write a config.pbtxt for Triton Inference Server.")
 @click.option(
     "--replace", is_flag=True, help="Swap the model's NMS for a new one, by default with its settings."

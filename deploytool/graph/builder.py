@@ -113,6 +113,13 @@ class Builder:
             result.tensor.dtype = result.dtype
         return self.node("Loop", [most, go, *state], [result.dtype for result in results[1:]], body=graph)
 
+    def body(self, results: Callable[[], Sequence["Value"]], nodes: Sequence[gs.Node] = ()) -> gs.Graph:
+        """A branch of an `If`, which starts with those nodes."""
+        graph = gs.Graph(list(nodes), name=self.fresh_name("body"), opset=self.graph.opset)
+        for result in self._build(graph, [], results):
+            result.tensor.dtype = result.dtype
+        return graph
+
     def call(
         self,
         name: str,

@@ -55,15 +55,28 @@ class Candidates:
 
 
 def select_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
-    head = facts.head
     if not facts.probabilities:
-        return _ranked(_offers(_every_anchor(raw, facts), None, head, spec), spec)
-    index = _promising_anchors(raw, head, spec.conf)
+        return _ranked(_offers(_every_anchor(raw, facts), None, facts.head, spec), spec)
+    return select_among(*promising(raw, facts.head, spec.conf), facts, spec)
+
+
+def promising(raw: Value, head: Head, conf: float) -> tuple[Value, Value]:
+    """The channels [B,channels,M] of the anchors that may pass, and those anchors [B,M]."""
+    # The margin covers rounding in the bound, also where a GPU sums in reduced precision.
+    index = flagged(~(_score_bound(raw, head) < conf * 0.99 - 1e-7 * head.classes))
     if head.channel_axis == 1:
-        channels = raw.take(index.unsqueeze(1).expand([1, head.channels, 1]), axis=2)
-    else:
-        channels = raw.take_rows(index).transpose(0, 2, 1)
-    return _ranked(_offers(_decoded(channels, facts, index.unsqueeze(1)), None, head, spec), spec)
+        return raw.take(index.unsqueeze(1).expand([1, head.channels, 1]), axis=2), index
+    return raw.take_rows(index).transpose(0, 2, 1), index
+
+
+def flagged(flags: Value) -> Value:
+    """[B,M]: their places, in order. Quieter images are filled up with others."""
+    ones = flags.cast(np.float32)
+    return ones.top(_most_in_an_image(ones))[1]
+
+
+def select_among(channels: Value, index: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+    return _ranked(_offers(_decoded(channels, facts, index.unsqueeze(1)), None, facts.head, spec), spec)
 
 
 def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
@@ -95,14 +108,6 @@ def _every_anchor(raw: Value, facts: HeadFacts) -> Decoded:
 def _decoded(channels: Value, facts: HeadFacts, index: Value) -> Decoded:
     image = channels.builder.constant(facts.size[::-1]) if facts.size else facts.image
     return decode(channels, facts.head, channels.builder, image, index)
-
-
-def _promising_anchors(raw: Value, head: Head, conf: float) -> Value:
-    """[B,M]: those that may pass, in order. Quieter images are filled up with some that fail."""
-    # The margin covers rounding in the bound, also where a GPU sums in reduced precision.
-    hopeless = _score_bound(raw, head) < conf * 0.99 - 1e-7 * head.classes
-    promising = (~hopeless).cast(np.float32)
-    return promising.top(_most_in_an_image(promising))[1]
 
 
 def _score_bound(raw: Value, head: Head) -> Value:

@@ -14,7 +14,8 @@ from deploytool.graph.consumers import in_form
 from deploytool.graph.inputs import embed_preprocessing, image_of
 from deploytool.graph.load import inputs_of
 from deploytool.graph.opset import opset_of, with_opset
-from deploytool.graph.select import HeadFacts
+from deploytool.graph.select import HeadFacts, promising, select_among
+from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
 from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
 from deploytool.graph.surgery import export_like
 from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
@@ -40,11 +41,14 @@ class Spliced:
     head: Head
     spec: Suppression
     head_tensor: str  # the float32 table that selection starts from
+    moved: Moved | None = None
 
 
-def under_contract(source: onnx.ModelProto, facts: HeadFacts, contract: Contract) -> Spliced:
+def under_contract(
+    source: onnx.ModelProto, facts: HeadFacts, contract: Contract, plan: Plan | None = None
+) -> Spliced:
     """All that the contract describes, and the contract itself."""
-    spliced = splice(source, facts, contract.target, contract.suppression, contract.outputs)
+    spliced = splice(source, facts, contract.target, contract.suppression, contract.outputs, plan)
     if contract.outputs == "packed":
         metadata = {entry.key: entry.value for entry in source.metadata_props}
         onnx.helper.set_model_props(
@@ -59,9 +63,17 @@ def under_contract(source: onnx.ModelProto, facts: HeadFacts, contract: Contract
 
 
 def splice(
-    source: onnx.ModelProto, facts: HeadFacts, target: Target, spec: Suppression, form: OutputForm = "tensors"
+    source: onnx.ModelProto,
+    facts: HeadFacts,
+    target: Target,
+    spec: Suppression,
+    form: OutputForm = "tensors",
+    plan: Plan | None = None,
 ) -> Spliced:
-    """Replaces the model's outputs by the detections in them. The source is left as it is."""
+    """Replaces the model's outputs by the detections in them. The source is left as it is.
+
+    With a `plan`, the head is made sparse, or `UnprovenError` says why not.
+    """
     head = facts.head
     require_expressible(target, spec)
     require_fit_for_head(spec, head)
@@ -70,21 +82,28 @@ def splice(
     builder, image = Builder(graph), image_of(graph)
     outputs = {each.name: Value(builder, each, np.dtype(each.dtype)) for each in graph.outputs}
 
-    raw = joined(outputs, head, builder)
     if head.needs_size and not facts.size:
         size = Value(builder, image, np.dtype(image.dtype)).shape().pick([3, 2], axis=0)
         size.tensor.name, facts = IMAGE_SIZE, replace(facts, image=size)
-        raw = _on_its_grid(raw, facts) if head.has_grid else raw
-    if raw not in outputs.values():
-        raw.tensor.name = TABLE
+    if plan:
+        (channels, index), moved = sparse_head(
+            builder, outputs, head, spec, plan, lambda: promising(_table(outputs, facts), head, spec.conf)
+        )
+        raw, packed = (
+            channels,
+            onnxruntime.lower_candidates(select_among(channels, index, facts, spec), facts, spec),
+        )
+    else:
+        raw, moved = _table(outputs, facts), None
+        packed = TARGETS[target](raw, facts, spec)
     prototypes = outputs[head.prototypes] if head.prototypes else None
-    results = in_form(form, TARGETS[target](raw, facts, spec), prototypes, head, spec, _batch_size(image))
+    results = in_form(form, packed, prototypes, head, spec, _batch_size(image))
 
     _free_names(builder, results)
     for name, result in results.items():
         result.tensor.name, result.tensor.dtype = name, result.dtype
     graph.outputs = [result.tensor for result in results.values()]
-    return Spliced(export_like(source, graph), head, spec, raw.tensor.name)
+    return Spliced(export_like(source, graph), head, spec, raw.tensor.name, moved)
 
 
 def postprocessing_alone(
@@ -104,6 +123,15 @@ def postprocessing_alone(
 def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, metadata | {METADATA_KEY: contract.model_dump_json()})
+
+
+def _table(outputs: Mapping[str, Value], facts: HeadFacts) -> Value:
+    raw: Value = joined(outputs, facts.head, next(iter(outputs.values())).builder)
+    if facts.image and facts.head.has_grid:
+        raw = _on_its_grid(raw, facts)
+    if raw not in outputs.values():
+        raw.tensor.name = TABLE
+    return raw
 
 
 def _on_its_grid(raw: Value, facts: HeadFacts) -> Value:

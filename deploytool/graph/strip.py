@@ -12,13 +12,49 @@ from deploytool.spec.contract import METADATA_KEY
 from deploytool.spec.head import Head, Size
 from deploytool.spec.tensors import PACKED_NAMES, PROTOTYPES
 
-TABLE, IMAGE_SIZE = f"{DOMAIN}/table", f"{DOMAIN}/image_size"
+TABLE, IMAGE_SIZE, SPARSE_HEAD = (f"{DOMAIN}/{name}" for name in ("table", "image_size", "sparse_head"))
 MOVED_ASIDE = f"{DOMAIN}/source/"  # before the name of a tensor whose own an input or output has taken
+
+
+def sparse_head_in(model: onnx.ModelProto) -> int | None:
+    """The place of its `If`, which is known by its branch's name: other tools rename nodes."""
+    places = (place for place, node in enumerate(model.graph.node) if node.op_type == "If")
+    return next(
+        (
+            place
+            for place in places
+            if any(each.g.name == SPARSE_HEAD for each in model.graph.node[place].attribute)
+        ),
+        None,
+    )
+
+
+def as_dense(source: onnx.ModelProto) -> onnx.ModelProto:
+    """With a sparse head's dense branch in place of its `If`, as if it had never been optimised."""
+    place = sparse_head_in(source)
+    if place is None:
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    nodes, graph = source.graph.node, model.graph
+    branch = next(
+        (each.g for each in nodes[place].attribute if each.name == "else_branch"), onnx.GraphProto()
+    )
+    links = (
+        onnx.helper.make_node("Identity", [inner.name], [outer], outer)
+        for inner, outer in zip(branch.output, nodes[place].output, strict=False)
+    )
+    del graph.node[place:]
+    graph.node.extend([*branch.node, *links, *nodes[place + 1 :]])
+    known = {each.name for each in graph.initializer}
+    graph.initializer.extend(each for each in branch.initializer if each.name not in known)
+    graph.value_info.extend(branch.value_info)
+    return export_like(source, gs.import_onnx(model))
 
 
 def without_postprocessing(source: onnx.ModelProto, head: Head) -> onnx.ModelProto | None:
     """The network, with its own inputs and the head's outputs. None if the graph was rewritten."""
-    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(source))
+    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(as_dense(source)))
     ours, theirs = ([node for node in graph.nodes if _is_ours(node) == wanted] for wanted in (True, False))
     if not all(tensor.inputs and _is_ours(tensor.inputs[0]) for tensor in graph.outputs):
         return None
@@ -45,7 +81,7 @@ def without_postprocessing(source: onnx.ModelProto, head: Head) -> onnx.ModelPro
 
 def postprocessing_of(source: onnx.ModelProto, output: str, size: Size | None) -> onnx.ModelProto:
     """The other half: a model that takes the table, which may be the network's `output` itself."""
-    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(source))
+    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(as_dense(source)))
     tensors = graph.tensors()
     for tensor in tensors.values():
         if isinstance(tensor, gs.Variable):

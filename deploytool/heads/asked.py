@@ -109,4 +109,9 @@ def _with_anchors(family: Family, given: tuple[tuple[float, ...], ...]) -> Famil
         (pairs,) = levels
         each = max(1, len(pairs) // len(family.strides)) if family.strides else family.per_cell or len(pairs)
         levels = [pairs[start : start + each] for start in range(0, len(pairs), each)]
+    sides = [sum(map(sum, level)) / max(1, len(level)) for level in levels]
+    if sides and sides[0] > sides[-1]:
+        raise InputError(
+            "the anchors shrink from level to level, and a coarser level finds larger objects", hint=ANCHORS
+        )
     return family.changed(anchors=levels)

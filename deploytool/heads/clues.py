@@ -34,11 +34,28 @@ class Clues:
         self._named_classes = named_classes
 
     def fits(self, families: Iterable[Family]) -> Iterator[Fit]:
-        for family in families:
+        for family in filter(self._agrees_with_its_notes, map(self._on_its_final_outputs, families)):
             if "label" not in family.roles:
                 yield from self.fitter.fits(family)
             elif any(self.fitter.fits(family)):
                 yield from self.fitter.fits(family, self.labelled_classes)
+
+    def _agrees_with_its_notes(self, family: Family) -> bool:
+        noted = self.notes.packed_extras.get("keypoints")
+        return not (noted and family.name == "yolov8-pose-levels") or family.keypoint_values == noted[1]
+
+    def _on_its_final_outputs(self, family: Family) -> Family:
+        """DETRs also return each layer's guesses and their encoder's, in the very same shapes."""
+        scores = next((name for name in ("logits", "pred_logits") if name in self.outputs), None)
+        if (
+            family.one_to_one
+            and not family.outputs
+            and scores
+            and "pred_boxes" in self.outputs
+            and len(family.parts) == 2
+        ):
+            return family.changed(outputs=[["pred_boxes"], [scores]])
+        return family
 
     @cached_property
     def labelled_classes(self) -> int | None:
@@ -55,9 +72,16 @@ class Clues:
 
     def layer_widths(self, fit: Fit) -> set[int]:
         """How many channels each of the last convolutions gives."""
-        flow = self.model.flow
-        layers = (step for step in self._tail(fit) if flow and step.op == "Conv" and flow.is_learned(step))
-        return {weights.dims[0] for step in layers if flow and (weights := flow.constant(step.input(1)))}
+        if (flow := self.model.flow) is None:
+            return set()
+
+        def is_a_layer(step: Step) -> bool:
+            return step.op == "Conv" and not any(each.op == "Softmax" for each in flow.origins(step.input(0)))
+
+        last = flow.upstream((flow.outputs[name] for names in fit.head.outputs for name in names), is_a_layer)
+        return {
+            weights.dims[0] for step in filter(is_a_layer, last) if (weights := flow.constant(step.input(1)))
+        }
 
     def unexplained(self, fit: Fit) -> list[str]:
         """Other outputs that say something of each of its anchors, which reading it so would ignore."""

@@ -23,15 +23,40 @@ def in_one_tensor(clues: Clues) -> Iterator[Opinion]:
 
 def in_two_tensors(clues: Clues) -> Iterator[Opinion]:
     for fit in clues.fits(FAMILIES["boxes-scores"]):
-        background = evidence.background_class(fit.values("classes"))
+        scores = fit.values("classes")
+        background = (
+            _background(scores) if fit.head.scores == "probabilities" else evidence.background_class(scores)
+        )
         fit = _as(fit, FAMILIES[_maker(clues, fit) if background is None else "ssd"][0], background)
         doubts = _of_boxes(fit) or clues.unexplained(fit)
         if not doubts and fit.head.scores != "probabilities":
             doubts = evidence.logit_doubts(fit.values("classes"), fit.decoded.scores)
+        if not doubts and background is None and _starts_with_an_objectness(clues, fit):
+            doubts = [
+                'its first score seems to be an objectness, as in parts = ["box", "objectness classes"]'
+            ]
         yield Opinion(fit, tuple(doubts), () if doubts else tuple(_seen(fit)))
 
 
+def _starts_with_an_objectness(clues: Clues, fit: Fit) -> bool:
+    scores = evidence.as_probabilities(fit.values("classes"), fit.head)
+    if len(scores) == 1:
+        return False
+    by_values = evidence.objectness_by_values(scores)[0]
+    widths = clues.layer_widths(fit)
+    by_layers = len(scores) not in widths and (
+        {1, len(scores) - 1} <= widths or 3 * (len(scores) + BOX_CHANNELS) in widths
+    )
+    return by_layers if by_values is None else by_values
+
+
 def with_labels(clues: Clues) -> Iterator[Opinion]:
+    for fit in clues.fits(FAMILIES["d-fine"]):
+        if evidence.are_labels(fit.values("label")) and not evidence.objections(
+            fit.table, fit.head, fit.size
+        ):
+            reason = f"{fit} is a list of labelled boxes; add --nms hard unless it is trained to need none"
+            yield Opinion(fit, evidence=(reason,), unsure=True)
     for fit in clues.fits(FAMILIES["deepstream"]):
         fit, labels, operators = (
             _as(fit, FAMILIES["deepstream"][0]),
@@ -144,7 +169,7 @@ def _with_objectness_settled(clues: Clues, fit: Fit) -> Opinion:
 
     if certain and head.objectness != bool(verdict):
         return Opinion(fit, (reason,))
-    return Opinion(_by_its_maker(clues, fit) if certain else fit, evidence=tuple(seen), unsure=not certain)
+    return Opinion(_by_its_maker(clues, fit), evidence=tuple(seen), unsure=not certain)
 
 
 def _background(scores: Floats) -> int | None:

@@ -133,6 +133,9 @@ def coverage_doubt(boxes: Floats, size: Size) -> str | None:
     low, high = np.quantile(middles, [0.02, 0.98], axis=1)
     if (high - low).min() < 0.4 or ((middles >= 0) & (middles <= 1)).all(0).mean() < 0.6:
         return f"its centres do not cover the {size[0]}x{size[1]} input"
+    half = np.nan_to_num(sides(boxes), posinf=0, neginf=0).mean(0) / 2
+    if (half > 10).all() and ((middles.mean(1) - 0.5) * size[::-1] < -0.7 * half).all():
+        return "its boxes lie half their size up and left of their cells, as if a corner stood for the centre"
     across, down = np.abs(np.diff(middles)).sum(1) * size[::-1]
     return "its second coordinate changes fastest, as if y came before x" if down > 2 * across else None
 

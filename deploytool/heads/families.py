@@ -19,6 +19,7 @@ SETS = {"one_to_one": True}
 OFFSETS = {"centre": "(t + cell) * stride", "size": "exp(t) * stride", "per_cell": 1}
 FROM_CENTRES = {"top_left": "(cell + 0.5 - t) * stride", "bottom_right": "(cell + 0.5 + t) * stride"}
 FROM_CORNERS = {"top_left": "(cell - t) * stride", "bottom_right": "(cell + t) * stride"}
+POSE = {"keypoint": "(2 * t + cell) * stride", "visibility": "sigmoid(t)", "bins": 16, "per_cell": 1}
 BINS = {"bins": None, "per_cell": 1}
 PRIORS = {
     "centre": "(cell + 0.5) * stride + 0.1 * t * anchor",
@@ -83,15 +84,8 @@ _UNDECODED = (
     *_family("yolov8-levels", "box | classes", **FROM_CENTRES, **BINS),
     *_family("yolov8-levels", "box classes", bins=16, per_cell=1, **FROM_CENTRES),
     *_family("yolov8-seg-levels", "box | classes | mask", **FROM_CENTRES, **BINS),
-    *_family(
-        "yolov8-pose-levels",
-        "box | classes | keypoints",
-        keypoint_values=3,
-        keypoint="(2 * t + cell) * stride",
-        visibility="sigmoid(t)",
-        **FROM_CENTRES,
-        **BINS,
-    ),
+    *_family("yolov8-pose-levels", "box | classes | keypoints", keypoint_values=3, **POSE, **FROM_CENTRES),
+    *_family("yolov8-pose-levels", "box | classes | keypoints", keypoint_values=2, **POSE, **FROM_CENTRES),
     *_family(
         "yolov8-obb-levels",
         "box | classes | angle",
@@ -100,7 +94,7 @@ _UNDECODED = (
         angle="(sigmoid(t) - 0.25) * pi",
         **BINS,
     ),
-    *_family("yolo26-levels", "box | classes", per_cell=1, **FROM_CENTRES),
+    *_family("yolo26-levels", "box | classes", "box classes", per_cell=1, **FROM_CENTRES),
     *_family(
         "rtmdet",
         "box | classes",
@@ -111,6 +105,9 @@ _UNDECODED = (
     ),
     *_family("nanodet", "classes box", "box | classes", preprocess="nanodet", **FROM_CENTRES, **BINS),
     *_family("nanodet-plus", "classes box", "box | classes", preprocess="nanodet", **FROM_CORNERS, **BINS),
+    # Among logits, nothing shows where the classes end.
+    *_family("nanodet", "classes box", preprocess="nanodet", bins=8, per_cell=1, **FROM_CENTRES),
+    *_family("nanodet-plus", "classes box", preprocess="nanodet", bins=8, per_cell=1, **FROM_CORNERS),
     *_family("picodet", "box | classes", preprocess="imagenet", **FROM_CENTRES, **BINS),
     *_family("gfl", "box | classes", preprocess="imagenet", **FROM_CORNERS, **BINS),
     *_family(

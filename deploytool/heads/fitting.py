@@ -134,9 +134,13 @@ class Fitter:
             )
         except ValidationError:
             return None
-        if values["scores"] or are_probabilities(fit.values(*SCORING)):
+        scores, competing = (
+            fit.values(*SCORING),
+            fit.head.background is not None and "classes" in fit.head.roles,
+        )
+        # An untrained layer's logits can be tiny, but some are then below 0.
+        if values["scores"] or (are_probabilities(scores) and not (scores < -1e-6).any()):
             return fit
-        competing = fit.head.background is not None and "classes" in fit.head.roles
         return Fit(fit.head.changed(scores="softmax" if competing else "sigmoid"), self.outputs, self.size)
 
 

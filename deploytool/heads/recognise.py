@@ -11,7 +11,7 @@ from deploytool.heads.asked import ANCHORS
 from deploytool.heads.clues import Clues, Opinion
 from deploytool.heads.families import DECODINGS
 from deploytool.heads.fitting import Fit
-from deploytool.heads.locality import misplaced
+from deploytool.heads.locality import MISPLACED, misplaced
 from deploytool.spec.head import Family, Head
 
 # A model may return its raw maps as well as their decoding, so the first kind that fits is taken.
@@ -46,11 +46,16 @@ def obey(forms: Sequence[Family], clues: Clues) -> Reading:
     best = _distinct(fit for fit in judged if ranks[fit] == min(ranks.values()))
     if not best:
         raise _misfit(forms, clues)
+    if len({fit.head.keypoint_values for fit in best}) > 1:
+        raise InputError(
+            f"the keypoints of '{label}' may have two values each or three",
+            hint=f'a --config file with head = {{ base = "{name}", keypoint_values = 2 }}, or 3',
+        )
     if len(best) > 1:
         raise InputError(
             f"--head {name} is {_patterns(forms)}, which fits {len(best)} outputs of '{label}'",
             listing(clues.outputs),
-            hint=_naming(best[-1]),
+            hint=_naming(best),
         )
     (fit,) = best
     if judged[fit] and fit.head.is_plain and fit.head.channels > fit.anchors:
@@ -62,7 +67,7 @@ def obey(forms: Sequence[Family], clues: Clues) -> Reading:
             )
     order = fit.head.has_grid and not judged[fit] and misplaced(clues.model, fit, clues.batch)
     return _reading(
-        fit, clues, ("named, not recognised",), (order,) if order else judged[fit], forms[0].classes
+        fit, clues, ("named, not recognised",), (MISPLACED,) if order else judged[fit], forms[0].classes
     )
 
 
@@ -145,14 +150,13 @@ def _rank(fit: Fit, objections: Sequence[str], forms: Sequence[Family]) -> tuple
 
 
 def _distinct(fits: Iterable[Fit]) -> list[Fit]:
-    """An objectness and a single class that count alike can change places."""
+    """A single class can change places with an objectness that counts alike, or with its own sum."""
     found: dict[object, Fit] = {}
     for fit in fits:
         head = fit.head
-        alike = head.classes == 1 and head.objectness and head.powers[0] == head.powers[1]
-        found.setdefault(
-            (head.name, head.parts, head.axes, frozenset(head.output_names) if alike else head.outputs), fit
-        )
+        swaps = head.classes == 1 and head.has_grid and len(head.parts) > 1
+        outputs = (head.outputs[0], fit.decoded.scores.round(6).tobytes()) if swaps else head.outputs
+        found.setdefault((head.name, head.parts, head.axes, head.keypoint_values, outputs), fit)
     return list(found.values())
 
 
@@ -162,7 +166,7 @@ def _choice(problem: str, left: Sequence[Opinion]) -> InputError:
         return InputError(
             problem,
             *dict.fromkeys(f"{each.fit} could be the head" for each in left[:5]),
-            hint=_naming(left[-1].fit),
+            hint=_naming([each.fit for each in left]),
         )
     reasons = [*dict.fromkeys([*left[0].evidence, *(line for each in left for line in each.evidence[-1:])])]
     return InputError(problem, *reasons[:5], hint=_flags(list(heads.values())))
@@ -186,9 +190,13 @@ def _misfit(forms: Sequence[Family], clues: Clues) -> InputError:
     )
 
 
-def _naming(fit: Fit) -> str:
+def _naming(fits: Sequence[Fit]) -> str:
+    """Of two heads, YOLOv9's main one is the second. Of many, the final one usually comes first."""
+    fit = fits[1 if len(fits) == 2 else 0]
     outputs = json.dumps(fit.head.outputs, ensure_ascii=False)
-    return f'a --config file with head = {{ base = "{fit.head.name}", outputs = {outputs} }}'
+    return (
+        f'the right ones in a --config file with head = {{ base = "{fit.head.name}", outputs = {outputs} }}'
+    )
 
 
 def _patterns(forms: Sequence[Family]) -> str:

@@ -70,7 +70,7 @@ def _of_boxes(clues: Clues, fit: Fit) -> list[str]:
         return ["its last channel holds labels, not scores"]
     if head.needs_size and not evidence.are_probabilities(boxes):
         return ["its boxes are not in 0..1"]
-    if not head.corners and (boxes[2:] >= boxes[:2]).all(0).mean() > 0.98:
+    if not head.corners and "angle" not in head.roles and (boxes[2:] >= boxes[:2]).all(0).mean() > 0.98:
         return ["its boxes may be pairs of corners"]
     if (
         "keypoints" in head.roles

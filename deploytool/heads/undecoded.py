@@ -8,7 +8,7 @@ from deploytool.heads import evidence
 from deploytool.heads.clues import Clues, Opinion
 from deploytool.heads.families import FAMILIES, forms_of
 from deploytool.heads.fitting import Fit
-from deploytool.heads.locality import misplaced
+from deploytool.heads.locality import MISPLACED, misplaced
 from deploytool.spec.head import BOX_CHANNELS
 
 # A reading's verdict: True, False, or None where only the user can tell. Then the reason.
@@ -30,8 +30,8 @@ def on_a_grid(clues: Clues) -> Iterator[Opinion]:
         verdict, reason = SIGNS[fit.head.name](clues, fit)
         if verdict is False:
             yield Opinion(fit, (reason,))
-        elif doubt := misplaced(clues.model, fit, clues.batch):
-            yield Opinion(fit, (doubt,))
+        elif misplaced(clues.model, fit, clues.batch):
+            yield Opinion(fit, (MISPLACED,))
         else:
             head = fit.head
             grid = evidence.pyramid(head.anchors_per_cell, head.strides)
@@ -78,22 +78,25 @@ def _yolox(clues: Clues, fit: Fit) -> Sign:
     )
     if not has_objectness or head.channels in widths or (offsets[:2] < 0).mean() < 0.01:
         return None, "it may be YOLOX, but its objectness or its signed offsets do not show"
-    if len(head.parts) > 1 and head.classes == 1 and "H" not in head.axes[0]:
+    if len(head.parts) > 1 and head.classes == 1:
         return None, "YuNet takes the root of the scores' product, and YOLOX does not"
     return True, "its boxes are small signed offsets and it has an objectness, as in YOLOX"
 
 
 def _yunet(_clues: Clues, fit: Fit) -> Sign:
-    if "H" in fit.head.axes[0] or np.abs(fit.values("box")).max() > LARGEST_OFFSET:
-        return False, "YuNet has lists of small offsets"
+    if np.abs(fit.values("box")).max() > LARGEST_OFFSET:
+        return False, "YuNet has small offsets"
     if fit.head.keypoints != 5:
         return None, "YuNet takes the root of the scores' product, and YOLOX does not"
     return True, "it has two scores and five landmarks for each cell, as YuNet does"
 
 
 def _with_anchors(_clues: Clues, fit: Fit) -> Sign:
-    if np.median(evidence.as_probabilities(fit.values("objectness"), fit.head)) > 0.1:
-        return False, "it has no objectness"
+    boxes, objectness = (
+        evidence.as_probabilities(fit.values(role), fit.head) for role in ("box", "objectness")
+    )
+    if np.quantile(objectness, 0.8) > 0.1 or np.quantile(boxes[:2], 0.25) < 0.02:
+        return False, "it has no objectness, or no centres within their cells"
     return None, "it looks like YOLOv5 or YOLOv7 before decoding, whose anchors are not in the file"
 
 
@@ -102,7 +105,7 @@ def _distributions(clues: Clues, fit: Fit) -> Sign:
     head, levels = fit.head, len(fit.head.strides)
     if head.parts == ("box classes",):
         sides = fit.values("box").reshape(BOX_CHANNELS, -1)
-        own_layer = BOX_CHANNELS * head.bins in clues.layer_widths(fit)
+        own_layer = {BOX_CHANNELS * head.bins, head.classes} <= clues.layer_widths(fit)
         if not own_layer and (sides.mean(1).min() < -1.5 or head.scores == "probabilities"):
             return False, "its first channels are not distance bins"
     if head.parts == ("classes box",):
@@ -120,7 +123,12 @@ def _distributions(clues: Clues, fit: Fit) -> Sign:
             None,
             f"with {head.bins} bins, some makers measure from a cell's centre and some from its corner",
         )
-    return True, f"each side of a box is a distribution over {head.bins} bins"
+    return True, f"each side of a box is a distribution over {head.bins} bins, {_origin(fit)}"
+
+
+def _origin(fit: Fit) -> str:
+    place = "centre" if "0.5" in fit.head.box_formulas[0] else "corner"
+    return f"and taken to start at the cell's {place}, as this layout's makers have it"
 
 
 def _third_map(clues: Clues, fit: Fit) -> Sign:
@@ -137,6 +145,9 @@ def _distances(clues: Clues, fit: Fit) -> Sign:
     assert fit.size
     if (distances < 0).mean() > 0.3:
         return False, "many of its distances are negative"
+    scores = evidence.as_probabilities(fit.values("classes"), head)
+    if len(head.parts) == 1 and len(scores) > 1 and evidence.objectness_by_values(scores)[0]:
+        return False, "its first score is an objectness"
     stride = head.strides[-1]
     reach = np.quantile(distances[:, -head.anchors_by_level(fit.size)[-1] :].mean(0), 0.9)
     # In strides, a box does not reach across the whole map. In pixels, one on this level is not tiny.
@@ -152,9 +163,9 @@ def _distances(clues: Clues, fit: Fit) -> Sign:
     if head.name not in makers:
         return False, f"its distances are not those of {head.name}"
     seen = f"its boxes are distances to four sides, up to about {reach:.2g} at stride {stride}"
-    if len(makers) > 1:
+    if len(makers) > 1 or len(head.parts) == 1:
         return None, f"{seen}, which leaves their unit or their origin open"
-    return True, f"{seen}, so in {'pixels' if head.name == 'rtmdet' else 'strides'}"
+    return True, f"{seen}, so in {'pixels' if head.name == 'rtmdet' else 'strides'}, {_origin(fit)}"
 
 
 def _priors(_clues: Clues, fit: Fit) -> Sign:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import onnx
@@ -27,9 +28,9 @@ from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
 from deploytool.spec.tensors import Precision, bracketed
-from deploytool.spec.tolerances import LAST_BITS, LAST_BITS_DECODED, TOLERANCES
+from deploytool.spec.tolerances import LAST_BITS, LAST_BITS_DECODED, REORDERED, TOLERANCES
 
-WOKEN_ANCHORS = 50
+WOKEN_ANCHORS, FAINTEST_ROOT = 50, 0.02
 STEADY_SHARE, STEADY_IN_A_STRETCH, STRETCHES = 0.9, 0.3, 100
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
@@ -39,29 +40,40 @@ def check_whole_model(
 ) -> int:
     """On each probe, the head is the source's and the boxes are the reference's. Returns their number."""
     result, boxes = _with_head_exposed(spliced, source.label), 0
-    hint = "another --opset" if result.precision == source.precision else "leave --precision out"
     for tensor in probes:
         outputs = _run_like_source(
-            source, result, spliced, tensor, hint if tensor is probes[0] else SHAPE_HINT
+            source, result, spliced.head, tensor, probes[0], itemgetter(spliced.head_tensor)
         )
-        boxes += _require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced, _size_of(tensor))
+        boxes += require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced, _size_of(tensor))
     if boxes:
         return boxes
-    # A trained model finds nothing in a probe, and a runtime may fuse its last nodes with our first.
-    best = np.nan_to_num(
-        decode_batch(outputs[spliced.head_tensor], spliced.head, _size_of(tensor))[0].scores
-    ).max(1)
-    conf = max(0.0, float(np.sort(best)[-WOKEN_ANCHORS:][0]) * 0.99)
-    woken = splice_again(spliced.spec.model_copy(update={"conf": min(conf, spliced.spec.conf)}))
+    woken = splice_again(woken_settings(outputs[spliced.head_tensor], spliced, _size_of(tensor)))
     outputs = _with_head_exposed(woken, source.label).run(tensor)
-    return _require_reference_boxes(outputs, outputs[woken.head_tensor], woken, _size_of(tensor))
+    return require_reference_boxes(outputs, outputs[woken.head_tensor], woken, _size_of(tensor))
+
+
+def check_conversion(source: Model, network: Model, head: Head, probes: Sequence[Floats]) -> None:
+    for tensor in probes:
+        _run_like_source(
+            source, network, head, tensor, probes[0], lambda outputs: joined(outputs, head, NUMPY)
+        )
+
+
+def woken_settings(table: Floats, spliced: Spliced, size: Size | None) -> Suppression:
+    """A trained model finds nothing in a probe, and a runtime may fuse its last nodes with our first."""
+    best = np.nan_to_num(decode_batch(table[:1], spliced.head, size)[0].scores).max(1)
+    # Under this, a root of a sigmoid would be mostly its error.
+    head = spliced.head
+    floor = 0.0 if head.scores == "probabilities" or head.powers == (1, 1) else FAINTEST_ROOT
+    conf = max(floor, float(np.sort(best)[-WOKEN_ANCHORS:][0]) * 0.99)
+    return spliced.spec.model_copy(update={"conf": min(conf, spliced.spec.conf)})
 
 
 def check_postprocessing(alone: Spliced, facts: HeadFacts) -> int:
     """The new nodes on a crowd of boxes around the real thresholds. Returns the number that they keep."""
     raw = crowded_head(alone.head, alone.spec.conf, facts.anchors or CROWD)
     outputs = OnnxModel("the post-processing", alone.model, allow_emulated=True).run(raw)
-    return _require_reference_boxes(outputs, raw, alone, facts.size)
+    return require_reference_boxes(outputs, raw, alone, facts.size)
 
 
 def check_halved(network: Model, halved: Model, head: Head, tensor: Floats) -> None:
@@ -81,7 +93,7 @@ def follows_contract(tail: OnnxModel, facts: HeadFacts, spec: Suppression) -> bo
     # A fixed TopK needs that many anchors.
     raw = crowded_head(facts.head, spec.conf, facts.anchors or TENSORRT_TOPK_LIMIT)
     try:
-        _require_reference_boxes(tail.run(raw), raw, Spliced(tail.proto, facts.head, spec, ""), facts.size)
+        require_reference_boxes(tail.run(raw), raw, Spliced(tail.proto, facts.head, spec, ""), facts.size)
     except (CheckFailedError, InputError):
         return False
     return True
@@ -100,7 +112,16 @@ def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
     return OnnxModel(f"the export of {label}", model, allow_emulated=True)
 
 
-def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Floats, hint: str) -> Outputs:
+def _run_like_source(
+    source: Model,
+    result: Model,
+    head: Head,
+    tensor: Floats,
+    first: Floats,
+    table_in: Callable[[Outputs], Floats],
+) -> Outputs:
+    hint = "another --opset" if result.precision == source.precision else "leave --precision out"
+    hint = hint if tensor is first else SHAPE_HINT
     expected = source.run(tensor)
     at = bracketed(tensor.shape)
     problem = f"on an input of {at}, the {result.precision} ONNX model differs from '{source.label}'"
@@ -108,8 +129,9 @@ def _run_like_source(source: Model, result: Model, spliced: Spliced, tensor: Flo
         outputs = result.run(tensor)
     except InputError as error:
         raise CheckFailedError(problem, *map(str.strip, str(error).splitlines()[1:2]), hint=hint) from error
-    actual = outputs[spliced.head_tensor]
-    if not _has_table(expected, actual, spliced.head, _size_of(tensor), source.precision, result.precision):
+    if not _has_table(
+        expected, table_in(outputs), head, _size_of(tensor), source.precision, result.precision
+    ):
         raise CheckFailedError(problem, hint=hint)
     return outputs
 
@@ -171,7 +193,7 @@ def _same_set(expected: Anchors, actual: Anchors, was: Precision | None, now: Pr
     )
 
 
-def _require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced, size: Size | None) -> int:
+def require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced, size: Size | None) -> int:
     own = {name: tensor for name, tensor in outputs.items() if name != spliced.head_tensor}
     results = read_final(own, len(raw), spliced.head.extras) or []
     images = decode_batch(raw, spliced.head, size)
@@ -190,10 +212,10 @@ def _conforms(result: FinalBoxes, anchors: Anchors, spliced: Spliced) -> bool:
         return False
     spec, actual = spliced.spec, result.detections
     expected = postprocess(anchors, spec)
-    if spliced.head.is_plain and spec.nms in ("hard", "none"):
+    if spliced.head.is_plain and not spliced.moved and spec.nms in ("hard", "none"):
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
-    tolerances = LAST_BITS if spliced.head.is_plain else LAST_BITS_DECODED
+    tolerances = REORDERED if spliced.moved else LAST_BITS if spliced.head.is_plain else LAST_BITS_DECODED
     pairs = match(expected, actual, tolerances)
     reasons = explain((expected, actual), pairs.leftovers(expected, actual), anchors, spec, tolerances)
     astray = strays(expected, actual, pairs, anchors, replace(TOLERANCES["fp32"], score=tolerances.score))

@@ -1,23 +1,28 @@
 """`export`: convert, splice, check, write."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
+from deploytool.boxes.companions import COMPANIONS
+from deploytool.boxes.geometry import Floats
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
 from deploytool.graph.audit import precision_of
+from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
-from deploytool.graph.opset import opset_of
+from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
 from deploytool.graph.select import HeadFacts
+from deploytool.graph.sparse.observed import UnprovenError
+from deploytool.graph.sparse.rewrite import Moved
 from deploytool.graph.splice import Spliced, postprocessing_alone, under_contract
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
@@ -27,9 +32,10 @@ from deploytool.heads.probe import InputShape, choose_shape, photo_like
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
-from deploytool.release.check import check_postprocessing, check_whole_model
+from deploytool.release.check import check_conversion, check_postprocessing, check_whole_model
 from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
 from deploytool.release.crowd import CROWD
+from deploytool.release.optimise import with_sparse_head
 from deploytool.release.recovery import Recovered, Removal, recover_head
 from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
 from deploytool.release.triton import require_config_path, triton_config
@@ -41,10 +47,10 @@ from deploytool.runtimes.sources import factory_in, open_models, refuse_prefix
 from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import SCORING, Head
 from deploytool.spec.options import Options, Request, parse_options, require_choice
-from deploytool.spec.preprocess import ChannelOrder
+from deploytool.spec.preprocess import PRESETS, ChannelOrder
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import OutputForm, Precision
+from deploytool.spec.tensors import OutputForm, Precision, TensorInfo
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
@@ -63,6 +69,8 @@ class Export(Written):
     warnings: tuple[str, ...]
     replaced: Removal | None = None
     triton_config: Path | None = None
+    optimized: Moved | None = None
+    not_optimized: str | None = None  # why
 
 
 @dataclass(frozen=True)
@@ -98,6 +106,7 @@ def export(
     outputs: OutputForm | None = None,
     embed_preprocess: bool | ChannelOrder | None = None,
     triton_config: PathLike | None = None,
+    optimize: bool = True,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
     replace: bool = False,
@@ -127,6 +136,7 @@ def export(
     outputs: OutputForm | None = None,
     embed_preprocess: bool | ChannelOrder | None = None,
     triton_config: PathLike | None = None,
+    optimize: bool = True,
     dynamic: Dynamic | None = None,
     opset: int | None = None,
     replace: bool = False,
@@ -176,7 +186,7 @@ def export(
         *([NOTHING_TO_REPLACE] if replace and not recovered else []),
     )
     return _write(
-        _Network(source, converted, shape, dynamic, recovered, warnings), request, asked, form, path
+        _Network(source, converted, shape, dynamic, recovered, warnings), request, asked, form, optimize, path
     )
 
 
@@ -192,7 +202,7 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
     return source
 
 
-def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Path) -> Export:
+def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize: bool, path: Path) -> Export:
     source, converted, shape, recovered = raw.source, raw.converted, raw.shape, raw.recovered
     surveyed = survey(converted, shape, Asked((recovered.reading.head,)) if recovered else asked)
     reading = recovered.reading if recovered else _reading(surveyed)
@@ -202,11 +212,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Pat
     contract = _contract(raw, head, settings, form)
     facts = _facts(surveyed, head)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
-    spliced = under_contract(network, facts, contract)
-
-    def splice_with(spec: Suppression) -> Spliced:
-        return under_contract(network, facts, contract.model_copy(update={"suppression": spec}))
-
+    network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
     original = converted if source.flow or recovered else source
     # A source that declares a free size and then fails on it is not ours to refuse.
     shapes = [
@@ -215,9 +221,9 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Pat
         *odd_shapes,
     ]
     _refuse_lost_batch(source, head, shapes)
-    boxes = check_whole_model(
-        original, spliced, splice_with, [photo_like(dims, contract.preprocess) for dims in shapes]
-    )
+    probes = [photo_like(dims, contract.preprocess) for dims in shapes]
+    ready = converted if network is converted.proto else OnnxModel(source.label, network)
+    spliced, boxes, why_dense = _spliced_and_checked(original, ready, facts, contract, probes, optimize)
     on_the_grid = sum(head.anchors_by_level(shape.size)) if head.has_grid and shape.size else CROWD
     crowd = dataclasses.replace(facts, anchors=on_the_grid, size=shape.size)
     alone = postprocessing_alone(
@@ -229,7 +235,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Pat
     write_atomically(path, spliced.model.SerializeToString(deterministic=True))
     if form.triton_config:
         write_atomically(form.triton_config, triton_config(inputs, outputs, contract).encode())
-    left_out = [name.replace("_", " ") for name in head.extras if contract.outputs == "flat"]
+
     return Export(
         source=source.label,
         path=path,
@@ -247,11 +253,49 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, path: Pat
         warnings=(
             *raw.warnings,
             *(recovered.doubts(settings) if recovered else ()),
-            *(f"--outputs flat has no columns for the {name}" for name in left_out),
+            *_doubts_of_consumers(contract, inputs),
         ),
         replaced=recovered.removal if recovered else None,
         triton_config=form.triton_config,
+        optimized=spliced.moved,
+        not_optimized=why_dense,
     )
+
+
+def _spliced_and_checked(
+    original: Model,
+    network: OnnxModel,
+    facts: HeadFacts,
+    contract: Contract,
+    probes: Sequence[Floats],
+    optimize: bool,
+) -> tuple[Spliced, int, str | None]:
+    """With the number of boxes that it was checked on, and why its head is not sparse."""
+
+    def dense(spec: Suppression = contract.suppression) -> Spliced:
+        return under_contract(network.proto, facts, contract.model_copy(update={"suppression": spec}))
+
+    try:
+        if not optimize:
+            raise UnprovenError("--no-optimize")
+        sparse, boxes = with_sparse_head(network, facts, contract, probes)
+    except UnprovenError as reason:
+        spliced = dense()
+        return spliced, check_whole_model(original, spliced, dense, probes), str(reason)
+    if network is not original:
+        check_conversion(original, network, facts.head, probes)
+    return sparse, boxes, None
+
+
+def _doubts_of_consumers(contract: Contract, inputs: Sequence[TensorInfo]) -> Iterator[str]:
+    if contract.outputs == "flat":
+        yield from (
+            f"--outputs flat has no columns for the {name.replace('_', ' ')}" for name in contract.head.extras
+        )
+    own, theirs = ((each.channels, each.mean, each.std) for each in (contract.preprocess, PRESETS["yolo"]))
+    if contract.outputs == "packed" and (own != theirs or contract.embedded_input or len(inputs) > 1):
+        yield "Ultralytics' YOLO() feeds one tensor of RGB / 255, which is not what this model takes"
+    yield from (f"it also takes {each}" for each in inputs if each.name in COMPANIONS)
 
 
 def _contract(raw: _Network, head: Head, settings: Settings, form: _Form) -> Contract:

@@ -15,7 +15,7 @@ from deploytool.graph.cut import Cut, dense_tensors, up_to, with_head
 from deploytool.graph.filters import fractions
 from deploytool.graph.flow import Flow, Step
 from deploytool.graph.shapes import with_shapes
-from deploytool.graph.strip import without_postprocessing
+from deploytool.graph.strip import as_dense, without_postprocessing
 from deploytool.graph.surgery import inlined
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.heads import evidence
@@ -84,7 +84,7 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
     _refuse_unsupported(source, nms.nodes)
     if nms.status != "present" and ours is None:
         return None
-    proto = with_shapes(inlined(source.proto, ours_too=False))
+    proto = with_shapes(inlined(as_dense(source.proto), ours_too=False))
     flow = Flow(proto)
     steps = nms_steps(flow, source.outputs)
     old = _old_nms(source.label, proto, flow, steps, shape, contract)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from deploytool.analysis.inspection import Inspection
     from deploytool.analysis.prediction import Predictions
     from deploytool.analysis.tryout import Tryout
+    from deploytool.graph.sparse.rewrite import Moved
     from deploytool.release.export import Export
     from deploytool.release.recovery import Removal
     from deploytool.release.strip import Stripped
@@ -101,6 +102,7 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
         *([("dropped", ", ".join(done.dropped_outputs))] if done.dropped_outputs else []),
         *_head_rows(done.reading),
         *_removal_rows("replaced", done.replaced),
+        ("sparse", _moved(done.optimized) if done.optimized else f"no: {done.not_optimized}"),
         *(("warning", plain(line, "yellow")) for line in done.warnings),
         (
             "checked",
@@ -135,6 +137,13 @@ def prediction_report(found: "Predictions", per_image: bool) -> Iterator[Rendera
             rows.append((image.file.name, len(image.detections), summary))
         yield table(["image", "boxes", "classes"], rows)
     yield plain(f"{sum(len(image.detections) for image in found.images)} boxes in {len(found.images)} images")
+
+
+def _moved(moved: "Moved") -> str:
+    return (
+        f"{moved.nodes} nodes run only on the cells that pass, with {moved.convolutions} convolutions "
+        f"that take {moved.megaproducts:g} million products for a whole image"
+    )
 
 
 def _written_rows(done: "Written", kind: str) -> list[Row]:

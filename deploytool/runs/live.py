@@ -14,6 +14,7 @@ from deploytool.graph.strip import without_postprocessing
 from deploytool.heads import evidence
 from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
+from deploytool.heads.locality import MISPLACED
 from deploytool.heads.survey import Survey, final_boxes, survey
 from deploytool.runs.subject import ALONE, Crash, Facts, HeadOutput, Output, Placed, Subject
 from deploytool.runtimes.model import Model
@@ -72,7 +73,8 @@ class Live(Subject):
 
     def objections(self, output: HeadOutput) -> Sequence[str]:
         assert isinstance(output, RawHead)
-        return evidence.objections(output.tensor[None], output.head, output.size)
+        order = [MISPLACED] * (MISPLACED in self.facts.objections)
+        return [*evidence.objections(output.tensor[None], output.head, output.size), *order]
 
     def network(self) -> Subject | None:
         model = self._model

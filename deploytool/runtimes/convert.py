@@ -79,7 +79,7 @@ def _trace(
 
 def _output_names(model: TorchModel) -> list[str]:
     """The keys of a dictionary say what its tensors are, as DETR's `logits` and `pred_boxes` do."""
-    keyed = all(name.isidentifier() and name not in ("output", "images") for name in model.output_names)
+    keyed = all(name.partition(".")[0] not in ("output", "images") for name in model.output_names)
     return model.output_names if keyed and model.output_names else ["output0"]
 
 

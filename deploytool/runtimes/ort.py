@@ -1,6 +1,7 @@
 """ONNX models, on ONNX Runtime's CPU provider."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -83,10 +84,7 @@ class OnnxModel(Model):
 
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = FATAL_ONLY
-        # Threads left spinning after a run would take cores from the runtime that goes next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options = session_options()
         content = self._content()
         try:
             return self._start(content, options)
@@ -127,3 +125,27 @@ class OnnxModel(Model):
                 problem, gist(error), hint="a newer onnxruntime, or a model of standard operators"
             )
         return InputError(problem, gist(error), hint="export the model again")
+
+
+def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) -> Outputs:
+    """Once, for a model whose outputs need not declare their types."""
+    options = session_options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = options.enable_mem_reuse = False  # reuse trusts stale shape annotations
+    try:
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        return dict(zip((each.name for each in proto.graph.output), session.run(None, feed), strict=True))
+    except Exception as error:
+        raise InputError(
+            "ONNX Runtime cannot show the graph's inner tensors", gist(error), hint="--no-optimize"
+        ) from error
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    # Threads left spinning after a run would take cores from the runtime that goes next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

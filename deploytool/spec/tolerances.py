@@ -27,6 +27,8 @@ TOLERANCES: dict[Precision, Tolerances] = {
 LAST_BITS = Tolerances(score=1e-5, box_px=0, box_share=0, iou=1e-6, excused_share=0)
 # The same, where each also works out its own Exp or sigmoid to decode it.
 LAST_BITS_DECODED = Tolerances(score=2e-5, box_px=1e-3, box_share=2e-4, iou=5e-4, excused_share=0)
+# The same, where one adds up the products of its last layers in another order.
+REORDERED = Tolerances(score=1e-4, box_px=0.01, box_share=2e-4, iou=5e-4, excused_share=0)
 
 # Each option's field, and the value beyond which the gate could hardly fail.
 OVERRIDES = {

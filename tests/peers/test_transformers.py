@@ -8,7 +8,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from transformers import AutoImageProcessor, DetrForObjectDetection
+from transformers import (
+    AutoImageProcessor,
+    DetrForObjectDetection,
+    RTDetrConfig,
+    RTDetrForObjectDetection,
+    RTDetrResNetConfig,
+)
 
 import deploytool
 
@@ -18,6 +24,22 @@ NAME, HEIGHT, WIDTH = "facebook/detr-resnet-50", 416, 544
 
 def detr():
     return DetrForObjectDetection.from_pretrained(NAME)
+
+
+def rt_detr():
+    """Untrained. It returns each layer's boxes and its encoder's too, in the same shapes."""
+    backbone = RTDetrResNetConfig(
+        depths=[1] * 4, hidden_sizes=[16, 32, 64, 128], embedding_size=16, out_indices=[2, 3, 4]
+    )
+    sizes = {"encoder_in_channels": [32, 64, 128], "decoder_layers": 2, "num_labels": 4, "num_queries": 50}
+    return RTDetrForObjectDetection(RTDetrConfig(backbone_config=backbone, **sizes))
+
+
+def test_rt_detr_is_read_from_its_final_outputs(tmp_path):
+    head = deploytool.export(
+        f"{__file__}:rt_detr", tmp_path / "out.onnx", input_shape=[192, 256]
+    ).contract.head
+    assert (head.name, head.scores, head.outputs) == ("rtdetr", "sigmoid", (("pred_boxes",), ("logits",)))
 
 
 def test_detr_from_pytorch_to_the_library_s_own_boxes(tmp_path):

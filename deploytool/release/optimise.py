@@ -1,0 +1,78 @@
+"""Making an export's head sparse, if that can be proved and then shown to change no box."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from deploytool.boxes.arrays import NUMPY
+from deploytool.boxes.geometry import Floats
+from deploytool.boxes.table import joined
+from deploytool.errors import DeploytoolError
+from deploytool.graph.builder import DOMAIN
+from deploytool.graph.select import HeadFacts
+from deploytool.graph.sparse.observed import Observed, UnprovenError, observing
+from deploytool.graph.sparse.rewrite import Plan
+from deploytool.graph.splice import Spliced, under_contract
+from deploytool.graph.strip import sparse_head_in
+from deploytool.release.check import require_reference_boxes, woken_settings
+from deploytool.runtimes.ort import OnnxModel, run_unoptimised
+from deploytool.spec.contract import Contract
+
+PATH = f"{DOMAIN}/sparse"
+FIRST_IR_WITH_DEFAULT_INPUTS = 4
+
+
+class _Steered(OnnxModel):
+    """A sparse head that takes the path that it is told to."""
+
+    sparse = True
+
+    def __init__(self, label: str, model: onnx.ModelProto) -> None:
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_DEFAULT_INPUTS)
+        model.graph.node[sparse_head_in(model) or 0].input[0] = PATH
+        model.graph.input.append(onnx.helper.make_tensor_value_info(PATH, onnx.TensorProto.BOOL, []))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), PATH))
+        super().__init__(label, model)
+
+    def feed(self, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        return {**super().feed(tensor), PATH: np.array(self.sparse)}
+
+
+def with_sparse_head(
+    network: OnnxModel, facts: HeadFacts, contract: Contract, probes: Sequence[Floats]
+) -> tuple[Spliced, int]:
+    """The model and the number of boxes that it was checked on. `UnprovenError` says why there is none."""
+    if contract.target != "onnxruntime":
+        raise UnprovenError(f"--target {contract.target} has fixed shapes")
+    if facts.size is None:
+        raise UnprovenError("its image size is free")
+    if not facts.probabilities:
+        raise UnprovenError("its scores are not probabilities")
+    try:
+        observed = run_unoptimised(observing(network.proto), network.feed(probes[0]))
+        return _checked(network, facts, contract, Plan(Observed(observed), len(probes[0])), probes)
+    except DeploytoolError as error:
+        raise UnprovenError(
+            f"the sparse head failed its check: {'; '.join([error.problem, *error.details])}"
+        ) from error
+
+
+def _checked(
+    network: OnnxModel, facts: HeadFacts, contract: Contract, plan: Plan, probes: Sequence[Floats]
+) -> tuple[Spliced, int]:
+    """Against the head as it was: the model, then both its paths under a threshold that lets boxes in."""
+    result, label = under_contract(network.proto, facts, contract, plan), f"the export of {network.label}"
+    tables = [joined(network.run(tensor), facts.head, NUMPY) for tensor in probes]
+    boxes = require_reference_boxes(
+        OnnxModel(label, result.model).run(probes[0]), tables[0], result, facts.size
+    )
+
+    settings = woken_settings(tables[-1], result, facts.size)
+    woken = under_contract(network.proto, facts, contract.model_copy(update={"suppression": settings}), plan)
+    steered = _Steered(label, woken.model)
+    for steered.sparse in (True, False):
+        boxes += require_reference_boxes(steered.run(probes[-1]), tables[-1], woken, facts.size)
+    return result, boxes
