@@ -1,5 +1,6 @@
 import hashlib
 import json
+import tempfile
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import deploytool
+from deploytool.graph import weights
 from deploytool.graph.targets import onnxruntime as onnxruntime_target
 from tests.builders import (
     CONFIG,
@@ -260,6 +262,25 @@ def test_a_named_head_is_obeyed_with_a_warning_and_stays_exact(cli, out, tmp_pat
     # The second class would pull the sum of the scores under the threshold.
     head = np.array([[[5, 5], [5, 50], [4, 4], [4, 4], [0.3, 0.9], [0, -3]]], np.float32)
     assert onnxruntime.InferenceSession(out).run(None, {"x": head + 1})[0].item() == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "portable"}, {"embed_preprocess": True}], ids=str)
+def test_a_large_model_s_weights_wait_in_a_file_and_come_back_whole(raw, tmp_path, monkeypatch, options):
+    def weights_and_the_rest(path):
+        model = onnx.load(path, load_external_data=False)
+        onnx.checker.check_model(model, full_check=True)
+        found = {each.name: onnx.numpy_helper.to_array(each).tobytes() for each in model.graph.initializer}
+        return found, [node.name for node in model.graph.node], model.metadata_props
+
+    usual = deploytool.export(raw, tmp_path / "usual.onnx", **options)
+    monkeypatch.setattr(weights, "LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(weights, "SMALLEST_MOVED_BYTES", 1000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    large = deploytool.export(raw, tmp_path / "large.onnx", **options)
+    assert weights_and_the_rest(large.path) == weights_and_the_rest(usual.path)
+    assert (large.optimized, large.checked_boxes) == (usual.optimized, usual.checked_boxes)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["large.onnx", "usual.onnx"]
+    assert b"location" not in large.path.read_bytes()
 
 
 def test_a_named_head_must_fit(cli, raw, out):

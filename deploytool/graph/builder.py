@@ -263,6 +263,8 @@ class Value:
 
     def size(self, axis: int) -> "Value":
         """[1]."""
+        if self.builder.graph.opset >= 15:
+            return self.apply("Shape", dtype=np.int64, start=axis, end=axis + 1)
         return self.shape().pick([axis], axis=0)
 
     def reshape(self, shape: "Operand") -> "Value":

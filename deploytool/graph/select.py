@@ -48,6 +48,13 @@ class Candidates:
         scores, order = self.scores.top(self.count(limit))
         return self.at(order, scores, self.classes.take(order, axis=1), self.rows and min(self.rows, limit))
 
+    def capped(self, limit: int) -> "Candidates":
+        """The same rows, of which only the best `limit` stay candidates. Nothing is sorted if all do."""
+        builder = self.scores.builder
+        within = self.scores.size(1) < limit + 1
+        scores, places = self.scores.top(builder.constant([1]).where(within, [limit]))
+        return replace(self, scores=(self.scores * within.cast(np.float32)).put(places, scores, axis=1))
+
     def at(self, places: Value, scores: Value, classes: Value, rows: int | None) -> "Candidates":
         """The boxes and extras at those places, with these scores and classes."""
         extras = self.extras and self.extras.take_rows(places)
@@ -96,7 +103,11 @@ def offer_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
 
 
 def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
-    return offers if spec.multi_label else offers.best(spec.max_candidates)
+    if spec.multi_label:
+        return offers
+    # ONNX Runtime's operator ranks each class for itself, and gives a tie to the earlier row.
+    ranks_itself = offers.rows is None and spec.is_plain_hard and not offers.oriented
+    return offers.capped(spec.max_candidates) if ranks_itself else offers.best(spec.max_candidates)
 
 
 def _every_anchor(raw: Value, facts: HeadFacts) -> Decoded:
@@ -125,17 +136,15 @@ def _score_bound(raw: Value, head: Head) -> Value:
         )
         raw, counted = class_probabilities(logits, head, builder, axis), counted[classes]
     # A sum bounds the maximum. A score of -inf must not hide the anchor's other classes.
-    return _weighted_sum(raw, counted, axis).apply("Abs")
+    return _weighted_sum(raw, counted, axis).reshape([0, -1]).apply("Abs")
 
 
 def _weighted_sum(values: Value, weights: np.typing.NDArray[np.bool_], axis: int) -> Value:
-    """[B,N]. MatMul is five times as fast as a reduction."""
+    """The axis stays. MatMul is five times as fast as a reduction."""
     # The weights are a matrix: with a vector, ONNX Runtime 1.32 fuses a preceding Transpose wrongly.
     if axis == 1:
-        total = values.builder.constant(weights[None], np.float32).apply("MatMul", values)
-    else:
-        total = values.apply("MatMul", values.builder.constant(weights[:, None], np.float32))
-    return total.reshape([0, -1])
+        return values.builder.constant(weights[None], np.float32).apply("MatMul", values)
+    return values.apply("MatMul", values.builder.constant(weights[:, None], np.float32))
 
 
 def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
@@ -163,13 +172,10 @@ def _best_class(every: Candidates, usable: Value, head: Head, spec: Suppression)
     scores = every.scores
     classes = scores.argmax(1)
     best = scores.take(classes, axis=1)
-    best = best.where(usable & (best > spec.conf)).reshape([0, -1])
     # TensorRT-RTX has no float32 MatMul for Turing GPUs.
-    total = (
-        scores.sum(1, keep=False) if every.rows else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
-    )
-    finite = total.apply("Abs") < np.inf
-    return replace(every, scores=best.where(finite), classes=classes.reshape([0, -1]))
+    total = scores.sum(1) if every.rows else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
+    best = best.where(usable & (best > spec.conf) & (total.apply("Abs") < np.inf))
+    return replace(every, scores=best.reshape([0, -1]), classes=classes.reshape([0, -1]))
 
 
 def _every_class(every: Candidates, usable: Value, head: Head, spec: Suppression) -> Candidates:

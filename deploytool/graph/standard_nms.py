@@ -14,7 +14,7 @@ def suppress_by_operator(
     ranked: Candidates, classes: int, spec: Suppression, otherwise: Algorithm
 ) -> Candidates:
     """Takes the other algorithm for what the operator cannot express."""
-    if spec.nms != "hard" or spec.small_box is not None or spec.pixel_offset or ranked.oriented:
+    if not spec.is_plain_hard or ranked.oriented:
         return suppress(ranked, classes, spec, otherwise)
     group, groups = competing_groups(ranked.classes, classes, spec)
     rows = ranked.scores.unsqueeze(1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args, overload
@@ -12,7 +13,7 @@ from deploytool.boxes.companions import COMPANIONS
 from deploytool.boxes.geometry import Floats
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, write_atomically
+from deploytool.files import PathLike, refuse_to_overwrite, sha256, staged, write_atomically
 from deploytool.graph.audit import precision_of
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.flow import Flow
@@ -24,6 +25,7 @@ from deploytool.graph.select import HeadFacts
 from deploytool.graph.sparse.observed import UnprovenError
 from deploytool.graph.sparse.rewrite import Moved
 from deploytool.graph.splice import Spliced, postprocessing_alone, under_contract
+from deploytool.graph.weights import is_large, weights_folder, write_whole
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
 from deploytool.heads.evidence import are_probabilities
@@ -180,14 +182,18 @@ def export(
     recovered = recover_head(graph, shape, asked) if replace or strip else None
     if strip:
         return write_raw_head(source.label, recovered, shape, request, path)
-    converted = recovered.model if recovered else graph.within_supported_opset()
+    converted = recovered.model if recovered else graph
     warnings = (
         *([NO_WEIGHTS] if factory_in(source.label) and not request.weights else []),
         *([NOTHING_TO_REPLACE] if replace and not recovered else []),
     )
-    return _write(
-        _Network(source, converted, shape, dynamic, recovered, warnings), request, asked, form, optimize, path
-    )
+    # Converting to half precision needs the weights at hand.
+    light = is_large(converted.proto) and not (precision or recovered)
+    with weights_folder() if light else nullcontext():
+        if light:
+            converted.move_weights_out()
+        raw = _Network(source, converted.within_supported_opset(), shape, dynamic, recovered, warnings)
+        return _write(raw, request, asked, form, optimize, path)
 
 
 def _open(model: PathLike, path: Path, request: Request) -> Model:
@@ -232,14 +238,16 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize:
     boxes += check_postprocessing(alone, crowd)
 
     inputs, outputs = inputs_of(spliced.model), describe(spliced.model.graph.output)
-    write_atomically(path, spliced.model.SerializeToString(deterministic=True))
+    opset = opset_of(spliced.model)
+    with staged(path) as file:
+        write_whole(spliced.model, file)
     if form.triton_config:
         write_atomically(form.triton_config, triton_config(inputs, outputs, contract).encode())
 
     return Export(
         source=source.label,
         path=path,
-        opset=opset_of(spliced.model),
+        opset=opset,
         precision=precision_of(Flow(network)),
         input=next(each for each in inputs if each.name == converted.input.name),
         outputs=outputs,

@@ -17,6 +17,7 @@ from deploytool.graph.sparse.observed import Observed, UnprovenError, observing
 from deploytool.graph.sparse.rewrite import Plan
 from deploytool.graph.splice import Spliced, under_contract
 from deploytool.graph.strip import sparse_head_in
+from deploytool.graph.weights import stored
 from deploytool.release.check import require_reference_boxes, woken_settings
 from deploytool.runtimes.ort import OnnxModel, run_unoptimised
 from deploytool.spec.contract import Contract
@@ -53,7 +54,13 @@ def with_sparse_head(
         raise UnprovenError("its scores are not probabilities")
     try:
         observed = run_unoptimised(observing(network.proto), network.feed(probes[0]))
-        return _checked(network, facts, contract, Plan(Observed(observed), len(probes[0])), probes)
+        return _checked(
+            network,
+            facts,
+            contract,
+            Plan(Observed({**observed, **stored(network.proto)}), len(probes[0])),
+            probes,
+        )
     except DeploytoolError as error:
         raise UnprovenError(
             f"the sparse head failed its check: {'; '.join([error.problem, *error.details])}"

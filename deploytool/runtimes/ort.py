@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist, run_failure
+from deploytool.graph import weights
 from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.flow import Flow
@@ -60,6 +61,10 @@ class OnnxModel(Model):
     def load(cls, path: Path, allow_emulated: bool = False) -> "OnnxModel":
         return cls(str(path), *load_onnx(path), path, allow_emulated)
 
+    def move_weights_out(self) -> None:
+        self.proto, self._path = weights.moved_out(self.proto), None
+        self.flow = Flow(self.proto)
+
     def within_supported_opset(self) -> "OnnxModel":
         """ONNX publishes each opset some months before ONNX Runtime runs it."""
         try:
@@ -79,6 +84,8 @@ class OnnxModel(Model):
                 gist(error),
                 hint="--input-shape with a shape that the model takes",
             ) from error
+        if weights.folder.get():
+            del self._session  # a large model has room for one at a time
         named = zip(self.outputs, results, strict=True)
         return {output.name: result for output, result in named if output.dtype != "unknown"}
 
@@ -148,4 +155,8 @@ def session_options() -> onnxruntime.SessionOptions:
     options.log_severity_level = FATAL_ONLY
     # Threads left spinning after a run would take cores from the runtime that goes next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if folder := weights.folder.get():
+        weights.give_memory_back()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        options.enable_cpu_mem_arena = False  # any output would keep the whole arena alive
     return options

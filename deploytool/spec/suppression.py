@@ -43,6 +43,11 @@ class Suppression(Frozen):
             raise ValueError("should name two classes or more")
         return tuple(sorted(tuple(sorted(group)) for group in groups))
 
+    @property
+    def is_plain_hard(self) -> bool:
+        """What the usual NMS operators do."""
+        return self.nms == "hard" and self.small_box is None and not self.pixel_offset
+
     def idle_fields(self) -> dict[str, str]:
         """The settings that have no effect, and why."""
         unused = {

@@ -10,4 +10,4 @@ WHOLE_MODELS = ("yolo11n", "yolov8n", "yolo11n-seg", "yolo11n-pose")
 BATCHES = (1, 8)
 CANDIDATES = 60
 # Photos by their place in the folder. Nothing was set or tuned on those that are timed.
-CALIBRATED_ON, TIMED_ON = slice(0, 96, 6), slice(100, 148)
+CALIBRATED_ON, TIMED_ON = slice(0, 96, 6), slice(100, 132)

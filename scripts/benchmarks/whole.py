@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 import deploytool
-from benchmarks import BATCHES, IOU, TIMED_ON, WHOLE_MODELS
+from benchmarks import BATCHES, CANDIDATES, CLASSES, IOU, TIMED_ON, WHOLE_MODELS
 from benchmarks.contenders import session_for
 from deploytool.boxes.geometry import Floats
 from deploytool.data.batches import stream
@@ -26,9 +26,10 @@ class Race(NamedTuple):
     against: str
     ours: bytes
     theirs: bytes
+    photos: list[Floats]
 
 
-def races(yolov5: Path, peer: Path, batch: int) -> Iterator[Race]:
+def races(yolov5: Path, peer: Path, batch: int, photos: Mapping[str, list[Floats]]) -> Iterator[Race]:
     def exported(source: Path, conf: float, optimize: bool = True) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             return deploytool.export(
@@ -37,16 +38,51 @@ def races(yolov5: Path, peer: Path, batch: int) -> Iterator[Race]:
 
     for name in WHOLE_MODELS:
         raw, theirs = (peer / f"{name}-{batch}-{kind}.onnx" for kind in ("raw", "nms"))
-        yield Race(name, "Ultralytics nms=True", exported(raw, 0.25), theirs.read_bytes())
-    yield Race("yolov5n", "the raw model", exported(yolov5, 0.25), yolov5.read_bytes())
+        yield Race(name, "Ultralytics nms=True", exported(raw, 0.25), theirs.read_bytes(), photos[name])
+        if name == WHOLE_MODELS[0]:
+            yield Race(
+                f"{name}, contrast as it is",
+                "Ultralytics nms=True",
+                exported(raw, 0.25),
+                theirs.read_bytes(),
+                photos["yolov5n"],
+            )
+    yield Race("yolov5n", "the raw model", exported(yolov5, 0.25), yolov5.read_bytes(), photos["yolov5n"])
     for name, source in (("yolo11n", peer / f"yolo11n-{batch}-raw.onnx"), ("yolov5n", yolov5)):
         yield Race(
-            f"{name} at 0.001", "--no-optimize", exported(source, 0.001), exported(source, 0.001, False)
+            f"{name} at 0.001",
+            "--no-optimize",
+            exported(source, 0.001),
+            exported(source, 0.001, False),
+            photos["yolov5n"],
         )
 
 
-def milliseconds(race: Race, batches: list[Floats], threads: int, repeats: int) -> tuple[float, float]:
+def with_usual_candidates(model: Path, photos: list[Floats], classes: int) -> list[Floats]:
+    """An untrained model finds nothing in most photos and thousands of boxes in a few, by their contrast.
+
+    So each photo's is set to give about as many as a trained model finds.
+    """
+    run, results = session_for(model.read_bytes(), 2), []
+    for photo in photos:
+        low, high = 0.0, 4.0
+        for _ in range(10):
+            gain = (low + high) / 2
+            image = (photo - photo.mean()) * np.float32(gain) + photo.mean()
+            found = np.count_nonzero(run(image)[0, 4 : 4 + classes].max(0) > 0.25)
+            if abs(found - CANDIDATES) <= CANDIDATES / 6:
+                break
+            low, high = (gain, high) if found < CANDIDATES else (low, gain)
+        results.append(image)
+    return results
+
+
+def milliseconds(race: Race, size: int, threads: int, repeats: int) -> tuple[float, float]:
     """Per image: the mean over batches of the least time. Other work on the machine only ever adds."""
+    batches = [
+        np.concatenate(race.photos[start : start + size])
+        for start in range(0, len(race.photos) - size + 1, size)
+    ]
     runs = [session_for(model, threads) for model in (race.ours, race.theirs)]
     seconds = np.zeros((len(batches), repeats, len(runs)))
     for batch, repeat, (index, run) in product(range(len(batches)), range(repeats), enumerate(runs)):
@@ -65,15 +101,14 @@ def milliseconds(race: Race, batches: list[Floats], threads: int, repeats: int) 
 @click.option("--save", type=click.Path(path_type=Path), help="The ratios as JSON, for the chart.")
 def main(model: Path, images: Path, peer: Path, repeats: int, save: Path | None) -> None:
     files = find_images(images)[TIMED_ON]
+    plain = [each.tensor for each in stream(files, (640, 640), PRESETS["yolo"], 1, None)]
+    photos = {"yolov5n": plain} | {
+        name: with_usual_candidates(peer / f"{name}-1-raw.onnx", plain, CLASSES) for name in WHOLE_MODELS
+    }
     times: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for size in BATCHES:
-        batches = [
-            each.tensor
-            for each in stream(files, (640, 640), PRESETS["yolo"], size, None)
-            if len(each.files) == size
-        ]
-        for race, threads in product(races(model, peer, size), (1, 2)):
-            times.setdefault(race[:2], []).append(milliseconds(race, batches, threads, repeats))
+        for race, threads in product(races(model, peer, size, photos), (1, 2)):
+            times.setdefault(race[:2], []).append(milliseconds(race, size, threads, repeats))
     settings = [
         f"batch {size}, {threads} thread{'s' * (threads > 1)}" for size, threads in product(BATCHES, (1, 2))
     ]

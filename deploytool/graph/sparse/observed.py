@@ -21,7 +21,7 @@ class UnprovenError(Exception):
 
 @dataclass(frozen=True)
 class Observed:
-    results: Mapping[str, NDArray[Any]]  # of the model from `observing`
+    results: Mapping[str, NDArray[Any]]  # of the model from `observing`, and any weights that lie in a file
 
     def varies(self, tensor: gs.Tensor) -> bool:
         return SHAPE_OF + tensor.name in self.results
@@ -32,7 +32,7 @@ class Observed:
         return tuple(self.results[SHAPE_OF + tensor.name].tolist())
 
     def value(self, tensor: gs.Tensor) -> NDArray[Any]:
-        if isinstance(tensor, gs.Constant):
+        if isinstance(tensor, gs.Constant) and tensor.name not in self.results:
             return np.asarray(tensor.values)
         if tensor.name not in self.results:
             raise UnprovenError(f"'{tensor.name}' changes with the image")
