@@ -265,6 +265,30 @@ def test_a_sparse_head_that_fails_its_check_is_not_written(model_of, tmp_path, m
     assert sparse_head_in(onnx.load(done.path)) is None
 
 
+class Halved(nn.Module):
+    """A block as YOLOv8's start. A `shared` one also uses what it splits."""
+
+    def __init__(self, widths, shared):
+        super().__init__()
+        self.widths, self.shared = widths, shared
+        self.first, self.last = nn.Conv2d(WIDE, sum(widths), 3, padding=1), nn.Conv2d(sum(widths), WIDE, 1)
+
+    def forward(self, features):
+        whole = nn.functional.silu(self.first(features))
+        return self.last(torch.cat(whole.split(self.widths, 1)[::-1], 1) + (whole if self.shared else 0))
+
+
+@pytest.mark.parametrize(
+    ("widths", "shared", "folded"), [([16, 32], False, 2), ([16, 32], True, 0), ([8, 40], False, 0)]
+)
+def test_a_split_is_folded_into_its_convolution(tmp_path, widths, shared, folded):
+    network = Lit("plain", decoded)
+    network.stems = nn.ModuleList(nn.Sequential(stem, Halved(widths, shared)) for stem in network.stems)
+    source = to_onnx(network, tmp_path / "m.onnx", EXAMPLE, dynamic_axes={"images": {0: "n"}})
+    done = deploytool.export(source, tmp_path / "out.onnx", head="yolov8-pose")
+    assert (done.optimized.splits, any(assert_exact(source, done))) == (folded, True)
+
+
 def test_the_network_comes_back_whole(model_of, tmp_path):
     out = deploytool.export(model_of(), tmp_path / "out.onnx", head="yolov8-pose").path
     deploytool.export(out, tmp_path / "raw.onnx", strip=True)

@@ -16,6 +16,7 @@ from deploytool.graph.load import inputs_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.select import HeadFacts, promising, select_among
 from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
+from deploytool.graph.split_convs import split_convolutions
 from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
 from deploytool.graph.surgery import export_like
 from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
@@ -89,6 +90,7 @@ def splice(
         (channels, index), moved = sparse_head(
             builder, outputs, head, spec, plan, lambda: promising(_table(outputs, facts), head, spec.conf)
         )
+        moved = replace(moved, splits=split_convolutions(graph, plan.observed))
         raw, packed = (
             channels,
             onnxruntime.lower_candidates(select_among(channels, index, facts, spec), facts, spec),

@@ -30,6 +30,7 @@ class Moved:
     convolutions: int
     nodes: int  # in all, that now run only on the chosen cells
     megaproducts: float  # of the convolutions, for a whole image
+    splits: int = 0  # elsewhere in the network, that were folded into the convolutions before them
 
 
 @dataclass(frozen=True)
