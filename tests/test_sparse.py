@@ -205,7 +205,7 @@ def test_corners_borders_none_and_all(model_of, tmp_path, branch, form, opset):
     assert assert_exact(source, done) == [True, True, True, False, False]
 
 
-@pytest.mark.parametrize(("method", "options"), zip(METHODS[:4] * 3, OPTIONS, strict=True), ids=str)
+@pytest.mark.parametrize(("method", "options"), [*zip(METHODS[:4] * 3, OPTIONS, strict=True)], ids=str)
 def test_every_option_conforms(model_of, tmp_path, method, options):
     idle = Suppression(nms=method).idle_fields()
     options = {name: value for name, value in options.items() if name not in idle}

@@ -54,6 +54,7 @@ def _difference(file: ImageFile, judged: Judgement) -> ImageDifference:
 def _boxes(
     unmatched: Detections, reasons: Sequence[Reason], matched: Detections, other_side: Detections
 ) -> tuple[Box, ...]:
+    unmatched, matched, other_side = (each.upright() for each in (unmatched, matched, other_side))
     order = np.lexsort([-unmatched.scores, np.array(reasons, str) != "real"])
     rows: list[tuple[Detections, int, Reason | None]] = [(unmatched, row, reasons[row]) for row in order]
     rows += [(matched, row, None) for row in range(len(matched))]

@@ -36,7 +36,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Box:
-    xyxy: tuple[float, ...]  # network-input pixels
+    xyxy: tuple[float, ...]  # network-input pixels; it encloses an oriented box
     score: float
     class_index: int
     nearest_iou: float  # with any box on the other side

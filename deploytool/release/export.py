@@ -1,7 +1,6 @@
 """`export`: convert, splice, check, write."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
-from deploytool.boxes.companions import COMPANIONS
-from deploytool.boxes.geometry import Floats
 from deploytool.data.names import names_files
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, staged, write_atomically
@@ -21,24 +18,18 @@ from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
-from deploytool.graph.select import HeadFacts
-from deploytool.graph.sparse.observed import UnprovenError
 from deploytool.graph.sparse.rewrite import Moved
-from deploytool.graph.splice import Spliced, postprocessing_alone, under_contract
 from deploytool.graph.weights import is_large, weights_folder, write_whole
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
-from deploytool.heads.evidence import are_probabilities
-from deploytool.heads.fitting import Fit
-from deploytool.heads.probe import InputShape, choose_shape, photo_like
+from deploytool.heads.probe import InputShape, choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
-from deploytool.release.check import check_conversion, check_postprocessing, check_whole_model
 from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
-from deploytool.release.crowd import CROWD
-from deploytool.release.optimise import with_sparse_head
+from deploytool.release.form import Form, doubts_of_consumers
 from deploytool.release.recovery import Recovered, Removal, recover_head
+from deploytool.release.splicing import spliced_and_checked
 from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
 from deploytool.release.triton import require_config_path, triton_config
 from deploytool.release.written import Written
@@ -47,12 +38,11 @@ from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in, open_models, refuse_prefix
 from deploytool.spec.contract import METADATA_KEY, Contract
-from deploytool.spec.head import SCORING, Head
+from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options, require_choice
-from deploytool.spec.preprocess import PRESETS, ChannelOrder
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.preprocess import ChannelOrder
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import OutputForm, Precision, TensorInfo
+from deploytool.spec.tensors import OutputForm, Precision
 
 LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
@@ -73,17 +63,6 @@ class Export(Written):
     triton_config: Path | None = None
     optimized: Moved | None = None
     not_optimized: str | None = None  # why
-
-
-@dataclass(frozen=True)
-class _Form:
-    """What the user asked of the file. None is the default, or what the model had before."""
-
-    target: Target | None
-    precision: Precision | None
-    outputs: OutputForm | None
-    embed_preprocess: ChannelOrder | Literal[False] | None
-    triton_config: Path | None
 
 
 @dataclass(frozen=True)
@@ -159,7 +138,7 @@ def export(
         embed_preprocess if isinstance(embed_preprocess, str) else None,
         get_args(ChannelOrder),
     )
-    form = _Form(
+    form = Form(
         target,
         precision,
         outputs,
@@ -208,7 +187,7 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
     return source
 
 
-def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize: bool, path: Path) -> Export:
+def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: bool, path: Path) -> Export:
     source, converted, shape, recovered = raw.source, raw.converted, raw.shape, raw.recovered
     surveyed = survey(converted, shape, Asked((recovered.reading.head,)) if recovered else asked)
     reading = recovered.reading if recovered else _reading(surveyed)
@@ -216,7 +195,6 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize:
     settings.suppression.require_sense()
     head, odd_shapes = at_any_size(converted, reading.head, shape)
     contract = _contract(raw, head, settings, form)
-    facts = _facts(surveyed, head)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
     network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
     original = converted if source.flow or recovered else source
@@ -227,15 +205,8 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize:
         *odd_shapes,
     ]
     _refuse_lost_batch(source, head, shapes)
-    probes = [photo_like(dims, contract.preprocess) for dims in shapes]
     ready = converted if network is converted.proto else OnnxModel(source.label, network)
-    spliced, boxes, why_dense = _spliced_and_checked(original, ready, facts, contract, probes, optimize)
-    on_the_grid = sum(head.anchors_by_level(shape.size)) if head.has_grid and shape.size else CROWD
-    crowd = dataclasses.replace(facts, anchors=on_the_grid, size=shape.size)
-    alone = postprocessing_alone(
-        crowd, contract.target, spliced.spec, opset_of(spliced.model), contract.outputs
-    )
-    boxes += check_postprocessing(alone, crowd)
+    spliced, boxes, why_dense = spliced_and_checked(original, ready, surveyed, contract, shapes, optimize)
 
     inputs, outputs = inputs_of(spliced.model), describe(spliced.model.graph.output)
     opset = opset_of(spliced.model)
@@ -261,7 +232,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize:
         warnings=(
             *raw.warnings,
             *(recovered.doubts(settings) if recovered else ()),
-            *_doubts_of_consumers(contract, inputs),
+            *doubts_of_consumers(contract, inputs),
         ),
         replaced=recovered.removal if recovered else None,
         triton_config=form.triton_config,
@@ -270,43 +241,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: _Form, optimize:
     )
 
 
-def _spliced_and_checked(
-    original: Model,
-    network: OnnxModel,
-    facts: HeadFacts,
-    contract: Contract,
-    probes: Sequence[Floats],
-    optimize: bool,
-) -> tuple[Spliced, int, str | None]:
-    """With the number of boxes that it was checked on, and why its head is not sparse."""
-
-    def dense(spec: Suppression = contract.suppression) -> Spliced:
-        return under_contract(network.proto, facts, contract.model_copy(update={"suppression": spec}))
-
-    try:
-        if not optimize:
-            raise UnprovenError("--no-optimize")
-        sparse, boxes = with_sparse_head(network, facts, contract, probes)
-    except UnprovenError as reason:
-        spliced = dense()
-        return spliced, check_whole_model(original, spliced, dense, probes), str(reason)
-    if network is not original:
-        check_conversion(original, network, facts.head, probes)
-    return sparse, boxes, None
-
-
-def _doubts_of_consumers(contract: Contract, inputs: Sequence[TensorInfo]) -> Iterator[str]:
-    if contract.outputs == "flat":
-        yield from (
-            f"--outputs flat has no columns for the {name.replace('_', ' ')}" for name in contract.head.extras
-        )
-    own, theirs = ((each.channels, each.mean, each.std) for each in (contract.preprocess, PRESETS["yolo"]))
-    if contract.outputs == "packed" and (own != theirs or contract.embedded_input or len(inputs) > 1):
-        yield "Ultralytics' YOLO() feeds one tensor of RGB / 255, which is not what this model takes"
-    yield from (f"it also takes {each}" for each in inputs if each.name in COMPANIONS)
-
-
-def _contract(raw: _Network, head: Head, settings: Settings, form: _Form) -> Contract:
+def _contract(raw: _Network, head: Head, settings: Settings, form: Form) -> Contract:
     earlier = raw.recovered.contract if raw.recovered else None
     embedded = earlier and earlier.embedded_input if form.embed_preprocess is None else form.embed_preprocess
     if embedded and not raw.shape.is_image:
@@ -334,14 +269,6 @@ def _reading(surveyed: Survey) -> Reading:
             hint="export from the model that it was made from, or --replace if deploytool made it",
         )
     return surveyed.reading
-
-
-def _facts(surveyed: Survey, head: Head) -> HeadFacts:
-    fit = Fit(head, surveyed.probed, surveyed.shape.size)
-    bounded = head.scores != "probabilities" or are_probabilities(fit.values(*SCORING))
-    if all(isinstance(size, int) for size in surveyed.model.input.shape[1:] or ["unknown"]):
-        return HeadFacts(head, fit.anchors, bounded, fit.size)
-    return HeadFacts(head, None, bounded)
 
 
 def _refuse_lost_batch(source: Model, head: Head, shapes: Sequence[tuple[int, ...]]) -> None:
