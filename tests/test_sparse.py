@@ -1,5 +1,7 @@
 """A sparse head gives the boxes of the dense one, wherever the candidates lie."""
 
+from functools import reduce
+
 import numpy as np
 import onnx
 import pytest
@@ -20,7 +22,7 @@ from deploytool.heads.probe import probe_tensor
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import REORDERED
-from tests.builders import to_onnx
+from tests.builders import edited, to_onnx
 from tests.heads import METHODS
 from tests.test_conformance import OPTIONS
 
@@ -287,6 +289,52 @@ def test_a_split_is_folded_into_its_convolution(tmp_path, widths, shared, folded
     source = to_onnx(network, tmp_path / "m.onnx", EXAMPLE, dynamic_axes={"images": {0: "n"}})
     done = deploytool.export(source, tmp_path / "out.onnx", head="yolov8-pose")
     assert (done.optimized.splits, any(assert_exact(source, done))) == (folded, True)
+
+
+@pytest.mark.parametrize("branch", ["then_branch", "else_branch"])
+def test_the_gate_fails_a_fault_in_either_path(raw, scenes, tmp_path, branch):
+    def spoil(model):
+        (body,) = (
+            each.g for each in model.graph.node[sparse_head_in(model)].attribute if each.name == branch
+        )
+        for tensor in (
+            each for each in body.initializer if each.data_type == 1 and np.prod(each.dims) > 5000
+        ):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) / 2, tensor.name))
+
+    out = deploytool.export(raw, tmp_path / "out.onnx").path
+    deploytool.record(edited(out, out, spoil), scenes, tmp_path / "out.rec")
+    for comparison in deploytool.verify(raw, [out, tmp_path / "out.rec"], scenes).comparisons:
+        assert "paths-differ" in {finding.code for finding in comparison.findings}
+        assert ([cause.code for cause in comparison.diagnosis], comparison.fault_in) == (["one-path"], ())
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [lambda images: (images > 0.99).nonzero().shape[0] / 1000, lambda images: images.shape[0] // 4],
+    ids=["a count of pixels", "the batch size"],
+)
+def test_a_size_that_can_change_is_not_taken_for_a_constant(tmp_path, shift):
+    class Shifted(Lit):
+        def forward(self, images):
+            head = super().forward(images)
+            return torch.cat([head[:, :2] + shift(images), head[:, 2:]], 1)
+
+    model = to_onnx(
+        Shifted("plain", decoded), tmp_path / "m.onnx", EXAMPLE, dynamic_axes={"images": {0: "n"}}
+    )
+    assert deploytool.export(model, tmp_path / "out.onnx", head="yolov8-pose").optimized is None
+
+
+def test_a_graph_too_deep_to_trace_stays_dense(tmp_path):
+    def deep(*maps):
+        head = decoded(*maps)
+        return torch.cat([reduce(lambda boxes, _: boxes + 0.001, range(600), head[:, :4]), head[:, 4:]], 1)
+
+    done = deploytool.export(
+        to_onnx(Lit("plain", deep), tmp_path / "m.onnx", EXAMPLE), tmp_path / "out.onnx", head="yolov8-pose"
+    )
+    assert "could not be traced" in done.not_optimized
 
 
 def test_the_network_comes_back_whole(model_of, tmp_path):

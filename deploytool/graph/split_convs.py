@@ -19,7 +19,7 @@ def split_convolutions(graph: gs.Graph, observed: Observed) -> int:
     """Gives how many there were. Each channel is still the same sum of the same products."""
     replaced: dict[int, list[gs.Node]] = {}
     for split in (node for node in graph.nodes if node.op == "Split" and node.attrs.get("axis") == 1):
-        if (chain := _back_to_a_convolution(split, graph)) and observed.varies(split.outputs[0]):
+        if (chain := _back_to_a_convolution(split, graph, observed)) and observed.varies(split.outputs[0]):
             widths = [observed.shape(each)[1] for each in split.outputs]
             if not any(width % BLOCK for width in widths):
                 replaced[id(split)] = list(_per_part(chain, split, widths, observed))
@@ -27,7 +27,7 @@ def split_convolutions(graph: gs.Graph, observed: Observed) -> int:
     return len(replaced)
 
 
-def _back_to_a_convolution(split: gs.Node, graph: gs.Graph) -> list[gs.Node] | None:
+def _back_to_a_convolution(split: gs.Node, graph: gs.Graph, observed: Observed) -> list[gs.Node] | None:
     """It and its activation, in order, if nothing but the split uses them."""
     found: dict[int, gs.Node] = {}
     pending = [split.inputs[0]]
@@ -41,7 +41,7 @@ def _back_to_a_convolution(split: gs.Node, graph: gs.Graph) -> list[gs.Node] | N
     users = {id(user) for node in chain for user in node.outputs[0].outputs}
     private = users <= {*found, id(split)} and not any(node.outputs[0] in graph.outputs for node in chain)
     conv, *others = (node for node in chain if node.op == "Conv")
-    plain = conv.attrs.get("group", 1) == 1 and all(isinstance(each, gs.Constant) for each in conv.inputs[1:])
+    plain = conv.attrs.get("group", 1) == 1 and not any(map(observed.varies, conv.inputs[1:]))
     return chain if private and plain and not others else None
 
 
@@ -55,6 +55,7 @@ def _per_part(
         copies = {
             each.name: gs.Constant(f"{suffix}/{each.name}", np.array(observed.value(each)[end - width : end]))
             for each in conv.inputs[1:]
+            if each.name
         }
         for node in chain:
             output = node.outputs[0]

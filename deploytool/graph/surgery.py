@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 
 from deploytool.graph.builder import DOMAIN
 
+FIRST_IR_WITH_CONSTANTS = 4  # before it, every weight had to be an input too
 FIRST_IR_WITH_FUNCTIONS = 8
 
 
@@ -14,6 +15,7 @@ def export_like(source: onnx.ModelProto, graph: gs.Graph) -> onnx.ModelProto:
     model: onnx.ModelProto = gs.export_onnx(graph.cleanup(recurse_subgraphs=False, recurse_functions=False))
     model.domain, model.model_version = source.domain, source.model_version
     model.doc_string = source.doc_string
+    model.ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANTS)
     model.metadata_props.extend(source.metadata_props)
     model.graph.metadata_props.extend(source.graph.metadata_props)
 

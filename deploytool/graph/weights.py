@@ -21,6 +21,12 @@ LARGE_MODEL_BYTES = 50_000_000
 SMALLEST_MOVED_BYTES = 65_536  # shapes, scales and thresholds stay where the graph's readers look for them
 ALIGNMENT = 4096  # ONNX Runtime maps the file
 FILE = "weights"
+TYPES: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "<f4",
+    onnx.TensorProto.FLOAT16: "<f2",
+    onnx.TensorProto.INT8: "i1",
+    onnx.TensorProto.UINT8: "u1",
+}
 GRAPH_FIELD = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2  # its key in protobuf's encoding
 
 # Where the models that refer to that file find it.
@@ -52,7 +58,7 @@ def moved_out(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         with _file().open("wb") as file:
             for tensor in model.graph.initializer:
-                if len(content := tensor.raw_data) >= SMALLEST_MOVED_BYTES:
+                if tensor.data_type in TYPES and len(content := tensor.raw_data) >= SMALLEST_MOVED_BYTES:
                     offset = file.seek(-(-file.tell() // ALIGNMENT) * ALIGNMENT)
                     external_data_helper.set_external_data(tensor, FILE, offset, file.write(content))
                     tensor.ClearField("raw_data")
@@ -64,11 +70,11 @@ def moved_out(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def stored(model: onnx.ModelProto) -> dict[str, NDArray[Any]]:
-    """The float32 ones that were moved out, read only when they are used."""
+    """Those that were moved out, read only when they are used."""
     return {
-        tensor.name: np.memmap(_file(), "<f4", "r", _place(tensor)[0], tuple(tensor.dims))
+        tensor.name: np.memmap(_file(), TYPES[tensor.data_type], "r", _place(tensor)[0], tuple(tensor.dims))
         for tensor in model.graph.initializer
-        if external_data_helper.uses_external_data(tensor) and tensor.data_type == onnx.TensorProto.FLOAT
+        if external_data_helper.uses_external_data(tensor)
     }
 
 

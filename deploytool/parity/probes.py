@@ -1,4 +1,4 @@
-"""Two cases that a folder of photos may lack: nothing to detect, and one image at every place in a batch."""
+"""What a folder of photos may lack: nothing to detect, every place in a batch, both paths of a head."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -54,6 +54,27 @@ def judge_positions(
         Probe("batch", "failed", message),
         Finding("batch-dependent", message, hint),
         Cause("batch-position", "an image's boxes depend on its batch", hint),
+    )
+
+
+def judge_paths(paths: Placed, against: AgainstTheReference, known: Container[str], image: str) -> Outcome:
+    """Photos may all take one branch of a sparse head. Busy images and `build` take the other."""
+    faults = {name: fault for name, output in paths.items() if (fault := _fault(output, against, known))}
+    if not faults:
+        return Outcome(Probe("paths", "passed", f"'{image}' through the sparse and the dense head"))
+    name, fault = next(iter(faults.items()))
+    message, hint = (
+        f"through its {name} head, '{image}' {fault}",
+        "export it again, and leave the file as it is",
+    )
+    if len(faults) == len(paths):
+        return Outcome(
+            Probe("paths", "inconclusive", message), Finding("boxes-differ", message, "see the diagnosis")
+        )
+    return Outcome(
+        Probe("paths", "failed", message),
+        Finding("paths-differ", message, hint),
+        Cause("one-path", f"the {name} branch of its head is wrong, and the other is right", hint),
     )
 
 

@@ -97,7 +97,7 @@ class Distributions:
 
 @dataclass(frozen=True)
 class Probe:
-    name: Literal["blank", "batch"]
+    name: Literal["blank", "batch", "paths"]
     status: Literal["passed", "failed", "skipped", "inconclusive"]
     detail: str
 

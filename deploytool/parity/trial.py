@@ -19,7 +19,7 @@ from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
 from deploytool.parity.judging import Judge, Judgement
 from deploytool.parity.limits import broken_limits
-from deploytool.parity.probes import Outcome, judge_blank, judge_positions
+from deploytool.parity.probes import Outcome, judge_blank, judge_paths, judge_positions
 from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
 from deploytool.parity.tally import FEWEST_EXCUSES, Tally, count_twins, too_many_twins
@@ -142,7 +142,12 @@ class Trial:
             if each.finding and each.finding.code not in {known.code for known in findings}
         ]
 
-        stages = fault_in(self._sample, self.candidate, judge, preprocess) if differences else ()
+        stages = (
+            fault_in(self._sample, self.candidate, judge, preprocess)
+            if differences
+            and not any(each.probe.status == "failed" and each.probe.name == "paths" for each in probes)
+            else ()
+        )
         causes = self._causes(probes, stages, differs=bool(differences))
         unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or judge.spec.nms == "none")
         shown = any(cause.code == "nms-missing" for cause in causes)
@@ -190,8 +195,12 @@ class Trial:
                 Cause("nms-missing", "nothing suppresses its boxes", "deploytool export MODEL -o OUT.onnx")
             ]
         causes = [each.cause for each in probes if each.cause]
-        # Boxes that are lost to a crash or to the batch would mislead every theory.
-        if differs and not self._crash and not any(cause.code == "batch-position" for cause in causes):
+        # Boxes that are lost to a crash, the batch or one path would mislead every theory.
+        if (
+            differs
+            and not self._crash
+            and not any(cause.code in ("batch-position", "one-path") for cause in causes)
+        ):
             reference = self._reference.subject.facts
             known = other_settings(reference, self._judge.spec) or other_head(reference, self.claims.contract)
             causes = [
@@ -227,3 +236,5 @@ class Trial:
             self._defects,
             image.files[0].name,
         )
+        if paths := self.candidate.on_each_path(image):
+            yield judge_paths(paths, partial(against, truth), self._defects, image.files[0].name)

@@ -1,45 +1,20 @@
 """Making an export's head sparse, if that can be proved and then shown to change no box."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-import onnx
-from numpy.typing import NDArray
 
 from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.table import joined
-from deploytool.errors import DeploytoolError
-from deploytool.graph.builder import DOMAIN
+from deploytool.errors import DeploytoolError, gist
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.sparse.observed import Observed, UnprovenError, observing
 from deploytool.graph.sparse.rewrite import Plan
 from deploytool.graph.splice import Spliced, under_contract
-from deploytool.graph.strip import sparse_head_in
 from deploytool.graph.weights import stored
 from deploytool.release.check import require_reference_boxes, woken_settings
 from deploytool.runtimes.ort import OnnxModel, run_unoptimised
+from deploytool.runtimes.steered import Steered
 from deploytool.spec.contract import Contract
-
-PATH = f"{DOMAIN}/sparse"
-FIRST_IR_WITH_DEFAULT_INPUTS = 4
-
-
-class _Steered(OnnxModel):
-    """A sparse head that takes the path that it is told to."""
-
-    sparse = True
-
-    def __init__(self, label: str, model: onnx.ModelProto) -> None:
-        model.ir_version = max(model.ir_version, FIRST_IR_WITH_DEFAULT_INPUTS)
-        model.graph.node[sparse_head_in(model) or 0].input[0] = PATH
-        model.graph.input.append(onnx.helper.make_tensor_value_info(PATH, onnx.TensorProto.BOOL, []))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), PATH))
-        super().__init__(label, model)
-
-    def feed(self, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        return {**super().feed(tensor), PATH: np.array(self.sparse)}
 
 
 def with_sparse_head(
@@ -61,6 +36,9 @@ def with_sparse_head(
             Plan(Observed({**observed, **stored(network.proto)}), len(probes[0])),
             probes,
         )
+    except (ValueError, LookupError, RecursionError) as error:
+        # A graph that the pass was not written for still has its dense export.
+        raise UnprovenError(f"its head could not be traced: {gist(error)}") from error
     except DeploytoolError as error:
         raise UnprovenError(
             f"the sparse head failed its check: {'; '.join([error.problem, *error.details])}"
@@ -79,7 +57,7 @@ def _checked(
 
     settings = woken_settings(tables[-1], result, facts.size)
     woken = under_contract(network.proto, facts, contract.model_copy(update={"suppression": settings}), plan)
-    steered = _Steered(label, woken.model)
+    steered = Steered(label, woken.model)
     for steered.sparse in (True, False):
         boxes += require_reference_boxes(steered.run(probes[-1]), tables[-1], woken, facts.size)
     return result, boxes

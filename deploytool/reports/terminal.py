@@ -143,7 +143,7 @@ def _moved(moved: "Moved") -> str:
     return (
         f"{moved.nodes} nodes run only on the cells that pass, with {moved.convolutions} convolutions "
         f"that take {moved.megaproducts:g} million products for a whole image"
-        + (f"; {moved.splits} splits are folded into their convolutions" if moved.splits else "")
+        + (f"; splits folded into convolutions: {moved.splits}" if moved.splits else "")
     )
 
 

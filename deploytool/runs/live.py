@@ -1,6 +1,7 @@
 """A model that runs now."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from deploytool.data.batches import Batch
 from deploytool.data.pixels import blank_tensor
 from deploytool.errors import InputError
 from deploytool.files import sha256
-from deploytool.graph.strip import without_postprocessing
+from deploytool.graph.strip import sparse_head_in, without_postprocessing
 from deploytool.heads import evidence
 from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
@@ -20,6 +21,7 @@ from deploytool.runs.subject import ALONE, Crash, Facts, HeadOutput, Output, Pla
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in
+from deploytool.runtimes.steered import Steered
 from deploytool.spec.contract import read_contract
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
@@ -67,6 +69,20 @@ class Live(Subject):
         # A fixed batch is filled up with copies, so one image is never alone in it.
         return placed if self._model.fixed_batch else {ALONE: self._run(image.tensor)[0], **placed}
 
+    def on_each_path(self, image: Batch) -> Placed:
+        model = self._model
+        if (
+            not isinstance(model, OnnxModel)
+            or model.runtime != "onnxruntime"
+            or sparse_head_in(model.proto) is None
+        ):
+            return {}
+        steered = Steered(model.label, model.proto)
+        detector, outputs = Detector(replace(self._detector.survey, model=steered)), {}
+        for name, steered.sparse in (("sparse", True), ("dense", False)):
+            outputs[name] = _outputs_or_crashes(detector, image.tensor)[0]
+        return outputs
+
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
         assert isinstance(output, RawHead)
         return self._model.makers_postprocessing(output.tensor, output.head, spec)
@@ -91,10 +107,7 @@ class Live(Subject):
             return None
 
     def _run(self, tensor: Floats, batch_size: int | None = None) -> Sequence[Output]:
-        try:
-            return self._detector.run(tensor, batch_size)
-        except InputError as error:
-            return [Crash("; ".join([error.problem, *error.details]))] * len(tensor)
+        return _outputs_or_crashes(self._detector, tensor, batch_size)
 
     def _largest_batch(self) -> int:
         model, usual = self._model, self.facts.batch_size
@@ -104,6 +117,15 @@ class Live(Subject):
         traced = model.metadata.get("batch", "")
         beyond = max(FREE_BATCH, int(traced) if traced.isdecimal() and len(traced) < 9 else 0) + 1
         return max(usual, min(LARGEST_PROBED_BATCH, model.profile.max[0] if model.profile else beyond))
+
+
+def _outputs_or_crashes(
+    detector: Detector, tensor: Floats, batch_size: int | None = None
+) -> Sequence[Output]:
+    try:
+        return detector.run(tensor, batch_size)
+    except InputError as error:
+        return [Crash("; ".join([error.problem, *error.details]))] * len(tensor)
 
 
 def _identity(model: Model) -> str:

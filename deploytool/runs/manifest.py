@@ -47,3 +47,4 @@ class Manifest(Frozen):
     blank: Stored
     probed_tensor: str
     positions: dict[str, Stored]
+    paths: dict[str, Stored] = Field(default_factory=dict)

@@ -135,6 +135,7 @@ class _Writer:
             blank=self._store(subject.on_blank(preprocess))[0],
             probed_tensor=image.digests[0],
             positions={position: self._store(each)[0] for position, each in positions.items()},
+            paths={name: self._store(each)[0] for name, each in subject.on_each_path(image).items()},
         )
 
     def write(self, name: str, content: bytes) -> str:

@@ -123,6 +123,9 @@ class Recording(Subject):
     def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
         return {position: self._output(stored) for position, stored in self.manifest.positions.items()}
 
+    def on_each_path(self, image: Batch) -> Placed:
+        return {name: self._output(stored) for name, stored in self.manifest.paths.items()}
+
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
         assert isinstance(output, StoredHead)
         recorded = self.manifest.makers_suppression

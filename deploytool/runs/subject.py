@@ -95,6 +95,10 @@ class Subject(ABC):
     def objections(self, output: HeadOutput) -> Sequence[str]:
         """Why the head cannot be what it is read as, going by its output for a busy image."""
 
+    def on_each_path(self, image: Batch) -> Placed:
+        """Through the sparse and the dense branch of its head, if it has those."""
+        return {}
+
     def require_threshold(self, conf: float) -> None:  # noqa: B027
         """Refuses one that its outputs cannot serve."""
 

@@ -85,7 +85,7 @@ class Columns:
             if isinstance(operand, dict):
                 operands.append(self.picked(operand))
             elif operand is None:
-                operands.append(as_constant(tensor, self._tracer.observed, self._maps[0].places(0)))
+                operands.append(as_constant(tensor, self._tracer.observed, builder))
             else:
                 operands.append(
                     builder.constant(operand, operand.dtype)

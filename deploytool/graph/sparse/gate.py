@@ -61,7 +61,7 @@ def gates_of(tracer: Tracer, level: int, columns: Labels, head: Head) -> list[Ga
 def chosen_cells(
     gates: list[Gate], head: Head, spec: Suppression, observed: Observed, builder: Builder
 ) -> Value:
-    """[B,1,H,W], 1 or 0."""
+    """A mask [B,1,H,W]."""
     # The margin covers rounding, and NaN passes.
     least = (spec.conf * 0.99) ** (1 / head.powers[0]) - 1e-6
     hopeless = []
@@ -80,7 +80,7 @@ def chosen_cells(
     corner = builder.constant(np.arange(height)[:, None] == 0, np.bool_) & builder.constant(
         np.arange(width) == 0, np.bool_
     )
-    return (~hopeless[0] | corner).cast(np.float32)
+    return ~hopeless[0] | corner
 
 
 def _narrowable(tensor: gs.Tensor, observed: Observed) -> gs.Node | None:

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from deploytool.graph.builder import Value
+from deploytool.graph.builder import Builder, Value
 from deploytool.graph.sparse.observed import Observed, producer
 from deploytool.graph.sparse.tracing import ELEMENTWISE, keeps_its_map
 from deploytool.spec.head import Size
@@ -23,7 +23,7 @@ class SparseMaps:
     """Those of one level. Rows are cells, image by image."""
 
     def __init__(self, chosen: Value, size: Size, observed: Observed, dense: Container[int]) -> None:
-        """`chosen` is [B,1,H,W], 1 or 0. `dense` has the ids of the nodes that run on whole maps anyway."""
+        """`chosen` is a mask [B,1,H,W]. `dense` has the ids of the nodes that run on whole maps anyway."""
         self._chosen, self._size, self._observed, self._dense = chosen, size, observed, dense
         self._builder = chosen.builder
         self.sources: list[gs.Tensor] = []  # the whole maps that it reads
@@ -47,7 +47,7 @@ class SparseMaps:
 
     def _places(self, margin: int) -> Value:
         """Of the cells within that margin of a chosen one, in [B*H*W]."""
-        near = self._chosen
+        near = self._chosen.cast(np.float32)
         if margin:
             near = near.apply("MaxPool", kernel_shape=[2 * margin + 1] * 2, pads=[margin] * 4)
         flags = near.reshape([-1])
@@ -112,7 +112,7 @@ class SparseMaps:
         def operand(tensor: gs.Tensor) -> Value:
             if self._observed.varies(tensor):
                 return self.rows(tensor, margin)
-            return as_constant(tensor, self._observed, self._chosen)
+            return as_constant(tensor, self._observed, self._builder)
 
         return self._builder.node(node.op, list(map(operand, node.inputs)), [np.float32], **node.attrs)[0]
 
@@ -138,11 +138,9 @@ class SparseMaps:
         )
 
 
-def as_constant(tensor: gs.Tensor, observed: Observed, beside: Value) -> Value:
+def as_constant(tensor: gs.Tensor, observed: Observed, builder: Builder) -> Value:
     """A number or one per channel, for rows. An input that is left out stays so."""
     if not tensor.name:
-        return Value(beside.builder, tensor, beside.dtype)
+        return Value(builder, tensor, np.dtype(np.float32))
     value = observed.value(tensor)
-    return beside.builder.constant(
-        value.reshape(-1 if value.size > 1 or value.ndim == 1 else ()), value.dtype
-    )
+    return builder.constant(value.reshape(-1 if value.size > 1 or value.ndim == 1 else ()), value.dtype)

@@ -13,6 +13,14 @@ from deploytool.graph.builder import Builder, Value
 from deploytool.graph.surgery import export_like
 
 SHAPE_OF = "shape of "
+MAKE_SEQUENCES = {"SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"}
+# The operators whose output's size is set by the values of their inputs, from this one on.
+SIZED_BY = {
+    **dict.fromkeys(("ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"), 0),
+    **dict.fromkeys(
+        ("Compress", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK"), 1
+    ),
+}
 
 
 class UnprovenError(Exception):
@@ -35,35 +43,69 @@ class Observed:
         if isinstance(tensor, gs.Constant) and tensor.name not in self.results:
             return np.asarray(tensor.values)
         if tensor.name not in self.results:
-            raise UnprovenError(f"'{tensor.name}' changes with the image")
+            raise UnprovenError(f"'{tensor.name}' changes with the image or the batch")
         return self.results[tensor.name]
 
 
 def observing(source: onnx.ModelProto) -> onnx.ModelProto:
     """The model with those as its outputs."""
     graph = gs.import_onnx(source)
-    builder, varying = Builder(graph), {each.name: each for each in graph.inputs}
-    fixed: dict[str, gs.Tensor] = {}
-    for node in graph.nodes:
-        has_body = any(isinstance(each, gs.Graph) for each in node.attrs.values())
-        from_the_image = any(each.name in varying for each in node.inputs) and node.op not in (
-            "Shape",
-            "Size",
-        )
-        if has_body or from_the_image or node.op.startswith("Random"):
-            varying |= {each.name: each for each in node.outputs if each.name}
-            fixed |= {each.name: each for each in node.inputs if each.inputs and each.name not in varying}
+    builder, varying, by_batch = Builder(graph), _varying(graph), _set_by_the_batch(graph)
+    users = [node for node in graph.nodes if any(each.name in varying for each in node.outputs)]
+    fixed = {
+        each.name: each for node in users for each in node.inputs if each.inputs and each.name not in varying
+    }
+    values = [tensor for name, tensor in fixed.items() if name not in by_batch]
+    for tensor in values:
+        tensor.dtype = np.dtype(np.float32)
     shapes = []
     for name, tensor in varying.items():
-        shapes.append(Value(builder, tensor, np.dtype(np.float32)).shape().tensor)
-        shapes[-1].name, shapes[-1].dtype = SHAPE_OF + name, np.dtype(np.int64)
-    for tensor in fixed.values():
-        tensor.dtype = np.dtype(np.float32)
-    graph.outputs = [*shapes, *fixed.values()]
+        if not any(node.op in MAKE_SEQUENCES for node in tensor.inputs):
+            shapes.append(Value(builder, tensor, np.dtype(np.float32)).shape().tensor)
+            shapes[-1].name, shapes[-1].dtype = SHAPE_OF + name, np.dtype(np.int64)
+    graph.outputs = [*shapes, *values]
     model = export_like(source, graph)
     for output in model.graph.output[len(shapes) :]:
         output.ClearField("type")  # the runtime works it out
     return model
+
+
+def _varying(graph: gs.Graph) -> dict[str, gs.Tensor]:
+    """The tensors that pixels can change. A size is one only where the data set it."""
+    varying, resized = {each.name: each for each in graph.inputs}, set[str]()
+    for node in graph.nodes:
+        names, unknown = (
+            [each.name for each in node.inputs],
+            any(node.subgraphs()) or node.op.startswith("Random"),
+        )
+        sized = node.op in SIZED_BY and any(name in varying for name in names[SIZED_BY[node.op] :])
+        if unknown or sized or not resized.isdisjoint(names):
+            resized.update(each.name for each in node.outputs if each.name)
+        sources = resized if node.op in ("Shape", "Size") else varying
+        if unknown or any(name in sources for name in names):
+            varying |= {each.name: each for each in node.outputs if each.name}
+    return varying
+
+
+def _set_by_the_batch(graph: gs.Graph) -> set[str]:
+    """What is worked out from a free batch size, of which one run shows only one."""
+    found: set[str] = set()
+    if all(each.shape and isinstance(each.shape[0], int) for each in graph.inputs):
+        return found
+    for node in graph.nodes:
+        reads_it = node.op in ("Shape", "Size") and node.attrs.get("start", 0) < 1
+        if reads_it or (any(each.name in found for each in node.inputs) and not _takes_later_sizes(node)):
+            found.update(each.name for each in node.outputs if each.name)
+    return found
+
+
+def _takes_later_sizes(node: gs.Node) -> bool:
+    if node.op not in ("Gather", "Slice") or [each.op for each in node.inputs[0].inputs] != ["Shape"]:
+        return False
+    places = node.inputs[1]
+    if places.inputs and places.inputs[0].op == "Constant":
+        places = places.inputs[0].attrs.get("value")
+    return isinstance(places, gs.Constant) and bool(np.isin(places.values, (1, 2, 3, 4, -1, -2)).all())
 
 
 def producer(tensor: gs.Tensor) -> gs.Node | None:

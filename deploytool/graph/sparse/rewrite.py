@@ -81,7 +81,7 @@ def sparse_head(
     # Chosen cells come in clusters, whose margins overlap.
     spreads = [1 + max((margin for _, margin in each.convolutions.values()), default=0) for each in maps]
     loads = [
-        each.sum(0, 1, 2, 3, keep=False) * (cost * spread)
+        each.cast(np.float32).sum(0, 1, 2, 3, keep=False) * (cost * spread)
         for each, cost, spread in zip(chosen, costs, spreads, strict=True)
     ]
     room = chosen[0].shape().pick(0, axis=0).cast(np.float32) * (BUSY * float(np.dot(costs, cells)))
