@@ -22,6 +22,6 @@ use_project() {
 }
 
 install_peers() {
-  install_into .venv-peers --requirement scripts/peers.txt --editable ".[torch]"
+  install_into .venv-peers --no-compile --requirement scripts/peers.txt --editable ".[torch]"
   export YOLO_OFFLINE=1 YOLO_AUTOINSTALL=false YOLO_VERBOSE=false
 }

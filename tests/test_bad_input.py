@@ -155,7 +155,7 @@ def test_a_write_that_fails_leaves_the_old_file(export, raw, monkeypatch, failur
 
 
 def test_a_crash_is_neither_a_pass_nor_a_failed_gate(export, raw, monkeypatch):
-    monkeypatch.setattr("deploytool.release.export.under_contract", None)
+    monkeypatch.setattr("deploytool.release.export.spliced_and_checked", None)
     outcome = export(raw)
     assert (outcome.status, "internal error" in outcome.err) == (4, True)
 

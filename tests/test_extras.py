@@ -212,7 +212,7 @@ def seen_in(picture, outputs):
 
 def predicted(cli, model, picture, tmp_path):
     """As JSON, as COCO results and as YOLO's text."""
-    out = deploytool.export(model, tmp_path / "out.onnx").path
+    out = deploytool.export(model, tmp_path / "out.onnx", optimize=False).path
     found = cli("predict", out, "--images", picture, "--json").json["images"][0]["detections"]
     assert found == cli("predict", model, "--images", picture, "--json").json["images"][0]["detections"]
     assert len(found) > 3

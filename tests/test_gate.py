@@ -68,7 +68,10 @@ def test_the_batch_probe_goes_beyond_the_batch_that_was_traced(raw, scenes, plan
 def test_a_fixed_batch_is_probed_as_far_as_it_goes(raw, scenes, batch, status, tmp_path):
     out = deploytool.export(edited(raw, tmp_path / "m.onnx", with_batch(batch)), tmp_path / "out.onnx").path
     (comparison,) = deploytool.verify(raw, out, scenes).comparisons
-    assert (comparison.passed, [probe.status for probe in comparison.probes]) == (True, ["passed", status])
+    assert (comparison.passed, [probe.status for probe in comparison.probes]) == (
+        True,
+        ["passed", status, "passed"],
+    )
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -56,7 +56,7 @@ class UltralyticsModel(TorchModel):
         network: Any = copy.deepcopy(self.module)
         network.model[-1].dynamic = dynamic
         for layer in network.modules():
-            if type(layer).__name__ == "C2f":
+            if any(kind.__name__ == "C2f" for kind in type(layer).__mro__):
                 layer.forward = layer.forward_split  # the same result, with fewer nodes
         return network  # type: ignore[no-any-return]
 

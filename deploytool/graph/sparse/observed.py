@@ -1,6 +1,6 @@
 """What one run shows of a graph: the shapes of its tensors, and the values that no pixel changes."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,8 @@ class Observed:
 def observing(source: onnx.ModelProto) -> onnx.ModelProto:
     """The model with those as its outputs."""
     graph = gs.import_onnx(source)
-    builder, varying, by_batch = Builder(graph), _varying(graph), _set_by_the_batch(graph)
+    builder, varying = Builder(graph), _varying(graph)
+    by_batch = _set_by_the_batch(graph, varying)
     users = [node for node in graph.nodes if any(each.name in varying for each in node.outputs)]
     fixed = {
         each.name: each for node in users for each in node.inputs if each.inputs and each.name not in varying
@@ -87,13 +88,15 @@ def _varying(graph: gs.Graph) -> dict[str, gs.Tensor]:
     return varying
 
 
-def _set_by_the_batch(graph: gs.Graph) -> set[str]:
+def _set_by_the_batch(graph: gs.Graph, varying: Container[str]) -> set[str]:
     """What is worked out from a free batch size, of which one run shows only one."""
     found: set[str] = set()
     if all(each.shape and isinstance(each.shape[0], int) for each in graph.inputs):
         return found
     for node in graph.nodes:
-        reads_it = node.op in ("Shape", "Size") and node.attrs.get("start", 0) < 1
+        reads_it = (
+            node.op in ("Shape", "Size") and node.inputs[0].name in varying and node.attrs.get("start", 0) < 1
+        )
         if reads_it or (any(each.name in found for each in node.inputs) and not _takes_later_sizes(node)):
             found.update(each.name for each in node.outputs if each.name)
     return found
