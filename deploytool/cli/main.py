@@ -1,5 +1,6 @@
 """The entry point, and the exit statuses that pipelines rely on."""
 
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -63,4 +64,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # Most objects live to the end, and looking through them for garbage costs a tenth of an export.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-LEFT, PER_UNIT, LOWEST, HIGHEST = 400, 500, 0.9, 1.6
+LEFT, PER_UNIT, LOWEST, HIGHEST = 400, 400, 0.9, 1.8
 BAR, GAP, TOP = 7, 12, 44
 COLOURS = ("#0b5394", "#6fa8dc", "#b45f06", "#f6b26b")
 
