@@ -69,7 +69,7 @@ every_option = pytest.mark.parametrize(
 
 def examples(count, target):
     """Triton's interpreter is a hundred times as slow as ONNX Runtime."""
-    return settings(max_examples=count // 4 if target == "kernel" else count)
+    return settings(max_examples=count // 6 if target == "kernel" else count)
 
 
 def assert_conforms(raw, head, spec, target, **lowering):

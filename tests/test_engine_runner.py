@@ -65,7 +65,9 @@ def test_predict_keeps_each_batch_s_own_boxes(exported, scenes, tmp_path):
     engine = deploytool.build(
         exported, tmp_path / "m.engine", min_shape=TWO, input_shape=(5, 3, 256, 256)
     ).path
-    expected, actual = (deploytool.predict(model, scenes) for model in (exported, engine))
+    # An engine is built from the dense branch, whose last bits differ from the sparse one's.
+    dense = deploytool.export(exported, tmp_path / "dense.onnx", replace=True, optimize=False).path
+    expected, actual = (deploytool.predict(model, scenes) for model in (dense, engine))
     assert actual.settings.names == expected.settings.names
     assert all(
         a.detections.same_as(b.detections, 1e-5) for a, b in zip(actual.images, expected.images, strict=True)

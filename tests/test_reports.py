@@ -59,7 +59,7 @@ def test_junit_fails_exactly_the_candidates_that_failed(verdict):
         for suite in root
     ]
     assert [names[:2] for names in failed] == [[], ["settings", "boxes"], ["boxes"]]
-    assert (root.get("tests"), root.get("failures")) == ("12", str(sum(map(len, failed))))
+    assert (root.get("tests"), root.get("failures")) == ("15", str(sum(map(len, failed))))
     assert root[1].get("name").endswith("<i>strict.onnx")
     assert "score threshold is about 0.8" in root[1].find("testcase/failure").text
 

@@ -32,7 +32,16 @@ def rt_detr():
         depths=[1] * 4, hidden_sizes=[16, 32, 64, 128], embedding_size=16, out_indices=[2, 3, 4]
     )
     sizes = {"encoder_in_channels": [32, 64, 128], "decoder_layers": 2, "num_labels": 4, "num_queries": 50}
-    return RTDetrForObjectDetection(RTDetrConfig(backbone_config=backbone, **sizes))
+    model = RTDetrForObjectDetection(
+        RTDetrConfig(backbone_config=backbone, freeze_backbone_batch_norms=False, **sizes)
+    )
+    # With its initial statistics every cell scores the same, and each runtime picks other queries.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(2, 3, 192, 256))
+    return model
 
 
 def test_rt_detr_is_read_from_its_final_outputs(tmp_path):
