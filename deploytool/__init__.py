@@ -9,8 +9,13 @@ from typing import TYPE_CHECKING, Any
 from deploytool.errors import CannotRunError, CheckFailedError, DeploytoolError, InputError
 
 if TYPE_CHECKING:
+    from deploytool.analysis.doubles.diagnose import diagnose
+    from deploytool.analysis.doubles.results import Diagnosis
+    from deploytool.analysis.ensemble import Fusion, fuse
     from deploytool.analysis.inspection import Inspection, inspect
     from deploytool.analysis.prediction import Predictions, predict
+    from deploytool.analysis.tuning.results import Tuning
+    from deploytool.analysis.tuning.tune import tune
     from deploytool.parity.results import Verdict
     from deploytool.parity.verify import verify
     from deploytool.release.build import Build, build
@@ -20,24 +25,30 @@ if TYPE_CHECKING:
     from deploytool.reports.saving import save_reports
     from deploytool.runs.record import Recorded, record
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Loaded on first use, so that `deploytool --help` does not wait for ONNX Runtime.
 _HOMES = {
     "Build": "release.build",
+    "Diagnosis": "analysis.doubles.results",
     "Export": "release.export",
+    "Fusion": "analysis.ensemble",
     "Inspection": "analysis.inspection",
     "Predictions": "analysis.prediction",
     "Recorded": "runs.record",
     "Stripped": "release.strip",
+    "Tuning": "analysis.tuning.results",
     "Verdict": "parity.results",
     "build": "release.build",
+    "diagnose": "analysis.doubles.diagnose",
     "export": "release.export",
+    "fuse": "analysis.ensemble",
     "inspect": "analysis.inspection",
     "predict": "analysis.prediction",
     "record": "runs.record",
     "save_predictions": "reports.detections",
     "save_reports": "reports.saving",
+    "tune": "analysis.tuning.tune",
     "verify": "parity.verify",
 }
 
@@ -46,20 +57,26 @@ __all__ = [
     "CannotRunError",
     "CheckFailedError",
     "DeploytoolError",
+    "Diagnosis",
     "Export",
+    "Fusion",
     "InputError",
     "Inspection",
     "Predictions",
     "Recorded",
     "Stripped",
+    "Tuning",
     "Verdict",
     "build",
+    "diagnose",
     "export",
+    "fuse",
     "inspect",
     "predict",
     "record",
     "save_predictions",
     "save_reports",
+    "tune",
     "verify",
 ]
 

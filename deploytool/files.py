@@ -23,19 +23,19 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read '{path}': {error.strerror}", hint="check the path") from error
 
 
-def read_bytes(path: Path, limit: int = -1) -> bytes:
+def read_bytes(path: Path, limit: int = -1, may_be_empty: bool = False) -> bytes:
     with _reading(path) as file:
         content = file.read(limit)
-    if not content:
+    if not (content or may_be_empty):
         raise InputError(f"'{path}' is empty", hint="save or download it again")
     if content.startswith(b"version https://git-lfs"):
         raise InputError(f"'{path}' is a Git LFS pointer, not the file itself", hint="git lfs pull")
     return content
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, may_be_empty: bool = False) -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path, may_be_empty=may_be_empty).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
 
@@ -64,6 +64,13 @@ def spare_models(output: Path) -> None:
     """For what is no model. One `output` in a config file reaches every command."""
     if output.suffix.lower() in MODEL_SUFFIXES:
         raise InputError(f"'{output}' is a name for a model, and this is none", hint="another path for -o")
+
+
+def require_suffix(path: Path, option: str, *suffixes: str) -> None:
+    """For an output of one kind, which then cannot replace a file of another."""
+    if path.resolve().suffix.lower() not in suffixes:
+        raise InputError(f"'{path}' is no name for {option}", hint=f"one that ends in {suffixes[0]}")
+    require_writable(path)
 
 
 def require_writable(path: Path) -> None:

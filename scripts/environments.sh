@@ -15,7 +15,7 @@ install_into() {
 }
 
 use_project() {
-  local extras=torch,eval,dev
+  local extras=torch,dev
   [ "$(uname -sm)" != "Linux x86_64" ] || extras+=,rtx,plugin  # elsewhere, their tests skip
   install_into .venv --constraint scripts/constraints.txt --editable ".[$extras]"
   PATH="$PWD/.venv/bin:$PATH"

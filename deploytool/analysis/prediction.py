@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
+from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.batches import Progress
 from deploytool.data.images import ImageFile, find_images
-from deploytool.data.labels import CocoId, Labels, default_image_ids, read_labels
+from deploytool.data.labels import CocoId, Labels, default_image_ids
 from deploytool.data.masks import InstanceMask, masks_of
-from deploytool.data.names import names_files
+from deploytool.data.names import class_name, names_files
+from deploytool.data.truth import read_labels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
-from deploytool.heads.asked import asked_for
 from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
@@ -27,7 +28,6 @@ from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.targets import require_fit_for_head
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -54,8 +54,7 @@ class Predictions:
     inputs: tuple[Path, ...]  # every file that was read
 
     def class_name(self, index: int) -> str:
-        names = self.settings.names or ()
-        return names[index] if index < len(names) else f"#{index}"
+        return class_name(self.settings.names, index)
 
 
 def predict(
@@ -74,7 +73,7 @@ def predict(
     """
     request = parse_options(options)
     files = find_images(images)
-    coco = read_labels(Path(labels), Labels) if labels else None
+    coco = read_labels(Path(labels), Labels, files) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
     subjects = subject, *raw = open_subjects(
         [model, *([before] if before else [])], request, files, allow_emulated
@@ -92,7 +91,7 @@ def predict(
         outputs = zip(*(map(sound, each.run(batch)) for each in subjects), strict=True)
         for file, placement, (result, *earlier) in zip(batch.files, batch.placements, outputs, strict=True):
             if isinstance(result, FinalBoxes):
-                _require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
+                require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
             else:
                 boxes = postprocess(result.above(spec.conf), spec)
@@ -140,15 +139,12 @@ def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     model = subject.facts
     recorded: Layer = ("recording", {"preprocess": subject.preprocess})
     if model.head:
-        settings = settle(request, model, model.head, None, [recorded])
-        settings.suppression.require_sense()
-        require_fit_for_head(settings.suppression, model.head)
-        return model.head, settings
+        return model.head, settings_of_raw(subject, model.head, request)
     contract = read_contract(model.metadata, model.label)
     head = contract.head if contract else None
     settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
-    if head and asked_for(request).differs_from(head):
-        raise InputError(f"--head is built into '{model.label}' as {head.name}", hint="leave --head out")
+    if head:
+        require_own_head(subject, head, request)
     if (
         contract
         and contract.embedded_input
@@ -181,7 +177,7 @@ def _refuse_baked_settings(
             )
 
 
-def _require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:
+def require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:
     defects = result.detections.defects()
     if classes and (result.detections.classes >= len(classes)).any():
         defects.append(f"a class beyond the {len(classes)} that are named")

@@ -106,11 +106,16 @@ def channels_first(raw: NDArray[Any], head: Head) -> Floats:
     return np.moveaxis(raw.astype(np.float32, copy=False), head.channel_axis, 1)
 
 
-def decode_above(raw: NDArray[Any], head: Head, floor: float, size: Size | None = None) -> Anchors:
-    """Of one image's table, at least the anchors that have a score above `floor`. Most need no decoding."""
+def rows_above(raw: NDArray[Any], head: Head, floor: float) -> Indices:
+    """Of one image's table, at least the anchors that have a score above `floor`."""
     channels = channels_first(raw[None], head)[0]
     with np.errstate(all="ignore"):
-        rows = np.flatnonzero(~(_score_bound(channels, head) <= np.float32(floor)))
+        return np.flatnonzero(~(_score_bound(channels, head) <= np.float32(floor)))
+
+
+def decode_above(raw: NDArray[Any], head: Head, floor: float, size: Size | None = None) -> Anchors:
+    """Most anchors need no decoding."""
+    rows = rows_above(raw, head, floor)
     return _on_the_host(raw.take(rows, axis=2 - head.channel_axis)[None], head, size, rows)[0]
 
 

@@ -1,5 +1,7 @@
 """Geometry of xyxy boxes. The last axis holds the four coordinates and perhaps an angle; others broadcast."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,7 @@ from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.oriented import Gaussian, probiou
 
 Floats = NDArray[np.float32]
+Doubles = NDArray[Any]  # float64, which the functions here keep
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
@@ -43,14 +46,18 @@ def well_formed(boxes: Floats) -> Mask:
         return np.asarray(((size >= 0) & (size < np.float32(LONGEST_SIDE))).all(-1))
 
 
+def intersection(a: Floats, b: Floats, pixel_offset: bool = False) -> Floats:
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]) + pixel_offset
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]) + pixel_offset
+    return np.asarray(np.maximum(width, 0) * np.maximum(height, 0))
+
+
 def iou(a: Floats, b: Floats, pixel_offset: bool = False) -> Floats:
     """Zero-area boxes give 0. Rounds as ONNX Runtime does, so that both agree on a threshold."""
     with np.errstate(all="ignore"):
         if a.shape[-1] > 4 and b.shape[-1] > 4:
             return np.asarray(np.nan_to_num(probiou(_gaussian(a), _gaussian(b), NUMPY)), np.float32)
-        width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]) + pixel_offset
-        height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]) + pixel_offset
-        shared = np.maximum(width, 0) * np.maximum(height, 0)
+        shared = intersection(a, b, pixel_offset)
         union = area(a, pixel_offset) + area(b, pixel_offset) - shared
         return np.where(shared > 0, shared / union, np.float32(0))
 

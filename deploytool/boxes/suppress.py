@@ -31,9 +31,15 @@ def offers(anchors: Anchors, spec: Suppression) -> tuple[Indices, Indices]:
     return anchor[usable], kind[usable]
 
 
+def ranked_offers(anchors: Anchors, spec: Suppression) -> tuple[Indices, Indices]:
+    """The best, by falling score. Ties go to the lower anchor, then the lower class."""
+    anchor, kind = offers(anchors, spec)
+    best = np.argsort(-anchors.scores[anchor, kind], kind="stable")[: spec.max_candidates]
+    return anchor[best], kind[best]
+
+
 def candidates(anchors: Anchors, spec: Suppression) -> Detections:
-    """The best offers, by falling score. Ties go to the lower anchor, then the lower class."""
-    return anchors.offered(*offers(anchors, spec)).ranked()[: spec.max_candidates]
+    return anchors.offered(*ranked_offers(anchors, spec))
 
 
 def groups(classes: Indices, spec: Suppression) -> Indices:
@@ -68,21 +74,26 @@ def decay(emitted: Floats, others: Floats, spec: Suppression, overlap: Floats) -
 
 
 def suppress(ranked: Detections, spec: Suppression) -> Detections:
-    """Emits the best remaining candidate, applies it to its competitors, and repeats."""
+    return emitted(ranked, spec)[1]
+
+
+def emitted(ranked: Detections, spec: Suppression) -> tuple[Indices, Detections]:
+    """With their rows. Emits the best remaining candidate, applies it to its competitors, and repeats."""
     if spec.nms == "none":
-        return ranked[: spec.max_det]
+        return np.arange(len(ranked))[: spec.max_det], ranked[: spec.max_det]
     boxes, scores, group = ranked.shapes, ranked.scores.copy(), groups(ranked.classes, spec)
     remaining = np.arange(len(ranked))
-    emitted: list[int] = []
-    while len(remaining) and len(emitted) < spec.max_det:
+    kept: list[int] = []
+    while len(remaining) and len(kept) < spec.max_det:
         best = remaining[scores[remaining].argmax()]
-        emitted.append(best)
+        kept.append(best)
         remaining = remaining[remaining != best]
         rivals = remaining[group[remaining] == group[best]]
         overlap = iou(boxes[best], boxes[rivals], spec.pixel_offset)
         scores[rivals] *= decay(boxes[best], boxes[rivals], spec, overlap)
         remaining = remaining[scores[remaining] > f32(spec.conf)]
-    return replace(ranked, scores=scores)[np.array(emitted, np.intp)]
+    rows = np.array(kept, np.intp)
+    return rows, replace(ranked, scores=scores)[rows]
 
 
 def merge(ranked: Detections, spec: Suppression) -> Detections:

@@ -9,10 +9,13 @@ import click
 
 import deploytool
 from deploytool.cli.build import build
+from deploytool.cli.diagnose import diagnose
 from deploytool.cli.export import export
+from deploytool.cli.fuse import fuse
 from deploytool.cli.inspect import inspect
 from deploytool.cli.predict import predict
 from deploytool.cli.record import record
+from deploytool.cli.tune import tune
 from deploytool.cli.verify import verify
 from deploytool.errors import DeploytoolError, InputError, printable
 
@@ -20,7 +23,7 @@ INTERNAL_ERROR, INTERRUPTED = 4, 130
 
 
 @click.group(
-    commands=[inspect, export, build, verify, record, predict],
+    commands=[inspect, export, build, verify, record, predict, diagnose, tune, fuse],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(deploytool.__version__, prog_name="deploytool")

@@ -35,6 +35,29 @@ def shape_option(name: str, purpose: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="B,C,H,W", callback=_shape, help=purpose)
 
 
+def list_option(name: str, kind: type, purpose: str) -> Callable[[Command], Command]:
+    def parse(context: click.Context, option: click.Parameter, text: str | None) -> list[Any] | None:
+        each = click.types.convert_type(kind)
+        return (
+            None if text is None else [each(word, option, context) for word in text.replace(",", " ").split()]
+        )
+
+    return click.option(name, metavar="A,B", callback=parse, help=purpose)
+
+
+def report_option(form: str, purpose: str) -> Callable[[Command], Command]:
+    """Its path is checked before the run, which may take minutes."""
+
+    def check(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+        if path:
+            from deploytool.reports.saving import require_report_path
+
+            require_report_path(form, path)
+        return path
+
+    return click.option(f"--{form}", type=PATH, callback=check, help=purpose)
+
+
 def _weights(context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     """A config file also serves the commands that are given the export, which needs no weights."""
     if path is None or context.get_parameter_source("weights") is not ParameterSource.DEFAULT_MAP:

@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 import deploytool
-from deploytool.cli.options import PATH, common_options, emulation_option, model_options, suppression_options
+from deploytool.cli.options import (
+    PATH,
+    common_options,
+    emulation_option,
+    model_options,
+    report_option,
+    suppression_options,
+)
 from deploytool.cli.progress import progress_bar
 
 
@@ -17,11 +24,11 @@ from deploytool.cli.progress import progress_bar
 )
 @click.option("--require", metavar="RUNTIME", multiple=True, help="Exit 3 unless this runtime executes.")
 @emulation_option
-@click.option("--labels", type=PATH, help="A COCO labels file, to measure AP on each runtime.")
+@click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to measure AP on each runtime.")
 @click.option("--max-ap-drop", type=float, help="The most AP that a candidate may lose.  [default: 0.01]")
-@click.option("--html", type=PATH, help="Write a page with plots and the worst images.")
-@click.option("--junit", type=PATH, help="Write JUnit XML.")
-@click.option("--markdown", type=PATH, help="Write a summary for a CI page.")
+@report_option("html", "Write a page with plots and the worst images.")
+@report_option("junit", "Write JUnit XML.")
+@report_option("markdown", "Write a summary for a CI page.")
 @click.option(
     "--precision", metavar="fp32|fp16|int8", help="The tolerances to use.  [default: the candidate's]"
 )
@@ -43,8 +50,6 @@ def verify(
     from deploytool.reports import documents, saving, text, verdict
 
     reports = {form: path for form in saving.SUFFIXES if (path := options.pop(form))}
-    for form, path in reports.items():
-        saving.require_report_path(form, path)
     with progress_bar("verifying") as progress:
         result = deploytool.verify(reference, candidates, images, progress=progress, **options)
     if reports:

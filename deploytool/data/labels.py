@@ -1,41 +1,48 @@
 """COCO labels, and the ids that they give to images and classes."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
 from deploytool.files import read_text
-from deploytool.spec.frozen import complaint
+from deploytool.spec.frozen import complaint_with_place
 from deploytool.spec.head import Head
 
 CocoId = int | str
+FARTHEST = 1e9  # pixels
+Place = Annotated[float, Field(ge=-FARTHEST, le=FARTHEST)]
+Side = Annotated[float, Field(ge=0, le=FARTHEST)]
+Box = tuple[Place, Place, Side, Side]  # left, top, width, height
 
 
-class _Image(BaseModel):
+class LabelledImage(BaseModel):
     id: CocoId
     file_name: str
+    width: float | None = None
+    height: float | None = None
 
 
-class _Category(BaseModel):
+class Category(BaseModel):
     id: CocoId
     name: str
 
 
-class _Annotation(BaseModel):
+class Annotation(BaseModel):
     image_id: CocoId
     category_id: CocoId
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    bbox: Box
     iscrowd: bool | None = None
 
 
 class Labels(BaseModel):
-    images: list[_Image]
-    categories: list[_Category]
+    images: list[LabelledImage]
+    categories: list[Category]
 
     def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
         """By the path below the image folder, or else by the bare file name if that is unambiguous."""
@@ -63,45 +70,63 @@ class Labels(BaseModel):
         """
         background = head.background if head else None
         classes = head.classes - (background is not None) if head else None
-        if len({category.id for category in self.categories}) < len(self.categories):
+        ordered = sorted(self.categories, key=lambda category: id_order(category.id))
+        if len({str(category.id) for category in ordered}) < len(ordered):
             raise InputError("the labels give two categories the same id", hint="an id of its own for each")
-        if names:
-            by_name = {category.name.strip(): category.id for category in self.categories}
-            unknown = [name for kind, name in enumerate(names) if name not in by_name and kind != background]
-            if unknown and not (by_name and by_name.keys() <= set(names)):
-                raise InputError(
-                    f"the labels have no category called {', '.join(map(repr, unknown[:5]))}",
-                    hint="--names with the labels' spelling of each class",
-                )
-            return [by_name.get(name) for name in names]
-        if classes != len(self.categories):
+        own = [category.name.strip() for category in ordered]
+        if names and own == list(names):
+            return [category.id for category in ordered]
+        if names and any(own):
+            return _by_name(names, background, own, ordered)
+        count = classes or len(names or ())
+        if count != len(ordered):
             raise InputError(
-                f"the labels have {len(self.categories)} categories and the model "
-                + (f"has {classes} classes" if classes else "does not say how many classes it has"),
+                f"the labels have {len(ordered)} categories and the model "
+                + (f"has {count} classes" if count else "does not say how many classes it has"),
                 hint="--names, so that classes are matched by name",
             )
-        # Padding sorts ids that were saved as text, such as "9" and "10", as numbers.
-        ids: list[CocoId | None] = [
-            *sorted((each.id for each in self.categories), key=lambda id_: str(id_).zfill(20))
-        ]
+        ids: list[CocoId | None] = [category.id for category in ordered]
         return ids if background is None else [*ids[:background], None, *ids[background:]]
 
 
 class AnnotatedLabels(Labels):
-    annotations: list[_Annotation]
+    annotations: Annotated[list[Annotation], Field(fail_fast=True)]
 
 
 SomeLabels = TypeVar("SomeLabels", bound=Labels)
 
 
-def read_labels(path: Path, kind: type[SomeLabels]) -> SomeLabels:
+def _by_name(
+    names: Sequence[str], background: int | None, own: Sequence[str], categories: Sequence[Category]
+) -> list[CocoId | None]:
+    by_name = {name: category.id for name, category in zip(own, categories, strict=True)}
+    unknown = [name for kind, name in enumerate(names) if name not in by_name and kind != background]
+    if unknown and not by_name.keys() <= set(names):
+        raise InputError(
+            f"the labels have no category called {', '.join(map(repr, unknown[:5]))}",
+            hint="--names with the labels' spelling of each class",
+        )
+    if twice := next((name for name, count in Counter(own).items() if count > 1 and name in names), None):
+        raise InputError(
+            f"the labels have two categories called {twice!r}", hint="a name of its own for each"
+        )
+    return [by_name.get(name) for name in names]
+
+
+def id_order(id_: CocoId) -> tuple[int, str]:
+    """Numbers sort as numbers, also where they were saved as text."""
+    text = str(id_)
+    return (int(text), "") if re.fullmatch(r"-?\d{1,30}", text) else (10**30, text)
+
+
+def read_coco(path: Path, kind: type[SomeLabels]) -> SomeLabels:
     try:
         return kind.model_validate_json(read_text(path))
     except ValidationError as error:
         raise InputError(
             f"'{path}' is not a COCO labels file",
-            " ".join(complaint(error)).strip(),
-            hint="--labels with a JSON file that has `images`, `categories` and `annotations`",
+            complaint_with_place(error),
+            hint="--labels with a data.yaml, or a JSON file with `images`, `categories` and `annotations`",
         ) from error
 
 

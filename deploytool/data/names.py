@@ -16,6 +16,7 @@ from deploytool.spec.metadata import names_in_order
 BACKGROUND = "background"
 LISTS = (".txt", ".names")
 DOCUMENTS = (".yaml", ".yml", ".json")
+AS_DOCUMENT = "a list of names, alone or under the key `names`"
 
 
 def names_files(given: tuple[str, ...] | str | Path | None) -> list[Path]:
@@ -41,18 +42,21 @@ def read_names(given: tuple[str, ...] | str | Path) -> tuple[str, ...]:
     return tuple(name.strip() for name in names if name.strip())
 
 
-def _from_document(path: Path) -> tuple[str, ...]:
-    hint = "a list of names, alone or under the key `names`"
+def read_document(path: Path) -> object:
     try:
         text = read_text(path)
         # The base loader keeps a class called "no" or "007" as text.
-        document = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"cannot parse '{path}'", gist(error), hint=hint) from error
+        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot parse '{path}'", gist(error), hint=AS_DOCUMENT) from error
+
+
+def _from_document(path: Path) -> tuple[str, ...]:
+    document = read_document(path)
     names = names_in_order(document.get("names", document) if isinstance(document, dict) else document)
     if names is None:
-        raise InputError(f"'{path}' holds no class names", hint=hint)
-    return names
+        raise InputError(f"'{path}' holds no class names", hint=AS_DOCUMENT)
+    return tuple(name.strip() for name in names)
 
 
 def class_indices(
@@ -71,3 +75,19 @@ def class_indices(
             )
         indices += named or [int(text)]
     return indices
+
+
+def spelled(group: Sequence[int], names: Sequence[str] | None) -> list[str | int]:
+    """What `class_indices` reads back: by name, where that means the one class."""
+    known = names or ()
+    clear = {kind for kind in group if kind < len(known) and known.count(known[kind]) == 1}
+    return [
+        known[kind]
+        if kind in clear and "," not in known[kind] and known[kind] == known[kind].strip()
+        else kind
+        for kind in group
+    ]
+
+
+def class_name(names: Sequence[str] | None, index: int) -> str:
+    return names[index] if names and 0 <= index < len(names) else f"#{index}"

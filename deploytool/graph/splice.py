@@ -18,7 +18,7 @@ from deploytool.graph.select import HeadFacts, promising, select_among
 from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
 from deploytool.graph.split_convs import split_convolutions
 from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
-from deploytool.graph.surgery import export_like
+from deploytool.graph.surgery import empty_model, export_like
 from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
 from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import Head
@@ -115,10 +115,7 @@ def postprocessing_alone(
     shape: list[int | str] = ["batch", facts.anchors or "anchors"]
     shape.insert(facts.head.channel_axis, facts.head.channels)
     raw = onnx.helper.make_tensor_value_info("head", onnx.TensorProto.FLOAT, shape)
-    empty = onnx.helper.make_model_gen_version(
-        onnx.helper.make_graph([], "postprocessing", [raw], [raw]),
-        opset_imports=[onnx.helper.make_opsetid("", opset)],
-    )
+    empty = empty_model([raw], opset)
     return splice(empty, replace(facts, head=facts.head.as_one_table("head")), target, spec, form)
 
 

@@ -1,5 +1,7 @@
 """From graphsurgeon's form back to a model, without losing what graphsurgeon drops."""
 
+from collections.abc import Sequence
+
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
@@ -8,6 +10,14 @@ from deploytool.graph.builder import DOMAIN
 
 FIRST_IR_WITH_CONSTANTS = 4  # before it, every weight had to be an input too
 FIRST_IR_WITH_FUNCTIONS = 8
+
+
+def empty_model(passed: Sequence[onnx.ValueInfoProto], opset: int) -> onnx.ModelProto:
+    """Its inputs are its outputs."""
+    return onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph([], "postprocessing", passed, passed),
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    )
 
 
 def export_like(source: onnx.ModelProto, graph: gs.Graph) -> onnx.ModelProto:

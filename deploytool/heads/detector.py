@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploytool.boxes.arrays import NUMPY
-from deploytool.boxes.decode import decode_above
+from deploytool.boxes.decode import decode_above, rows_above
 from deploytool.boxes.detections import Anchors
-from deploytool.boxes.geometry import Floats
+from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.outputs import FinalBoxes, Outputs
 from deploytool.boxes.table import joined
 from deploytool.errors import InputError
@@ -31,6 +31,10 @@ class RawHead:
 
     def above(self, floor: float) -> Anchors:
         return decode_above(self.tensor, self.head, floor, self.size)
+
+    def rows_above(self, floor: float) -> Indices:
+        """Where in the table those anchors are."""
+        return rows_above(self.tensor, self.head, floor)
 
 
 def not_for_images(model: Model) -> InputError:

@@ -1,26 +1,36 @@
 """Average precision against the user's labels."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 from deploytool.boxes.detections import Detections
-from deploytool.data.evaluation import GroundTruth
+from deploytool.boxes.geometry import Indices
+from deploytool.boxes.hits import Hits, Objects, find_hits
+from deploytool.boxes.precision import Sample, summarised
 from deploytool.data.preprocess import Placement
+from deploytool.data.truth import GroundTruth
 from deploytool.parity.results import Accuracy, Finding, Precisions
 
 
 class Scorecard:
-    def __init__(self, truth: GroundTruth, categories: Sequence[int | None], max_drop: float) -> None:
+    def __init__(self, truth: GroundTruth, categories: Indices, max_drop: float) -> None:
         self._truth, self._categories, self._max_drop = truth, categories, max_drop
-        self._sides: tuple[list[Detections], list[Detections]] = [], []
+        self._objects: list[Objects] = []
+        self._sides: tuple[list[Hits], list[Hits]] = [], []
 
     def add(self, placement: Placement, expected: Detections, actual: Detections) -> None:
+        """For each image in its turn."""
+        place = len(self._objects)
+        self._objects.append(self._truth.objects(place, placement.picture))
         for side, detections in zip(self._sides, (expected, actual), strict=True):
-            side.append(replace(placement.restore(detections).upright(), extras={}))
+            found = placement.restore(detections).upright()
+            side.append(
+                find_hits([found], self._objects[-1:], self._categories, self._truth.numbers[[place]])
+            )
 
     def accuracy(self) -> Accuracy:
+        sample = Sample(self._objects, self._truth.numbers, self._categories)
         reference, candidate = (
-            Precisions(*self._truth.average_precision(side, self._categories)) for side in self._sides
+            Precisions(*summarised(sample.average_precisions(Hits.joined(side))[0])) for side in self._sides
         )
         return Accuracy(reference, candidate, self._max_drop)
 

@@ -8,8 +8,8 @@ from typing import get_args
 from typing_extensions import Unpack
 
 from deploytool.data.batches import Progress
-from deploytool.data.evaluation import GroundTruth
 from deploytool.data.images import find_images
+from deploytool.data.truth import GroundTruth
 from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike
 from deploytool.parity.accuracy import Scorecard
@@ -19,7 +19,6 @@ from deploytool.parity.trial import Trial, run_of
 from deploytool.runs.opening import batches_for, images_of, open_subjects
 from deploytool.runs.subject import Subject, sound
 from deploytool.runtimes.model import Runtime
-from deploytool.runtimes.packages import require as require_package
 from deploytool.spec.options import Options, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
@@ -96,8 +95,6 @@ def verify(
 
 
 def _ap_drop(labels: PathLike | None, given: float | None) -> float:
-    if labels:
-        require_package("faster_coco_eval", "--labels")
     if given is not None and not (labels and 0 <= given < 1):
         raise InputError(
             "--max-ap-drop goes with --labels, and is an AP from 0 to 1",

@@ -46,8 +46,9 @@ def to_coco(predictions: Predictions) -> str:
             {
                 "image_id": image.image_id,
                 "category_id": ids[kind] if ids else kind,
-                "bbox": _rounded([left, top, right - left, bottom - top]),
-                "score": round(score, 6),
+                # Unrounded, since a tie that rounding makes would move AP.
+                "bbox": [left, top, right - left, bottom - top],
+                "score": score,
                 **_coco_extras(image, row),
             }
             for image in predictions.images

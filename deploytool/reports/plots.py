@@ -1,12 +1,13 @@
-"""The marks of the HTML page's plots, in a frame of 100 by 100 whose origin is at the top left."""
+"""The marks of the HTML pages' plots, in a frame of 100 by 100 whose origin is at the top left."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from deploytool.parity.results import Distributions
 
 Tick = tuple[float, str]  # the share of the axis, and its label
+SHARES: Sequence[Tick] = [(20 * step, f"{step / 5:g}") for step in range(6)]
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Scores:
-    reference: str  # the points of a stepped line
-    candidate: str
-    ticks: Sequence[Tick]
+class Lines:
+    lines: Sequence[str]  # the points of each
+    across: Sequence[Tick]
+    up: Sequence[Tick]
 
 
 def count_plot(distributions: Distributions) -> Counts:
@@ -48,18 +49,36 @@ def count_plot(distributions: Distributions) -> Counts:
     return Counts(dots, ticks)
 
 
-def score_plot(distributions: Distributions) -> Scores:
-    top, ticks = _axis(max(*distributions.reference_scores, *distributions.candidate_scores))
+def histograms(*series: Sequence[int]) -> Lines:
+    """Stepped lines, of equal bins from 0 to 1."""
+    top, ticks = _axis(max(map(max, series)))
 
     def steps(bins: Sequence[int]) -> str:
         corners = (
-            f"{100 * (index + side) / len(bins):g},{100 - 100 * count / top:.2f}"
-            for index, count in enumerate(bins)
-            for side in (0, 1)
+            ((index + side) / len(bins), count / top) for index, count in enumerate(bins) for side in (0, 1)
         )
-        return " ".join(["0,100", *corners, "100,100"])
+        return _points([(0, 0), *corners, (1, 0)])
 
-    return Scores(steps(distributions.reference_scores), steps(distributions.candidate_scores), ticks)
+    return Lines(list(map(steps, series)), SHARES, ticks)
+
+
+def curves(*series: tuple[Sequence[float], Sequence[float]]) -> Lines:
+    """Each from its x and y values, all in 0..1."""
+    return Lines([_points(zip(*each, strict=True)) for each in series], SHARES, SHARES)
+
+
+def intervals(bounds: Sequence[tuple[float, float] | None]) -> list[tuple[float, ...] | None]:
+    """The start, middle and end of each, around 0. The few that are far off do not set the scale."""
+    reaches = sorted(max(map(abs, each)) for each in bounds if each)
+    reach = max(1e-4, 1.1 * reaches[len(reaches) * 9 // 10]) if reaches else 1
+    return [
+        each and tuple(round(50 + 50 * at / reach, 1) for at in (each[0], sum(each) / 2, each[1]))
+        for each in bounds
+    ]
+
+
+def _points(shares: Iterable[tuple[float, float]]) -> str:
+    return " ".join(f"{100 * x:.2f},{100 - 100 * y:.2f}" for x, y in shares)
 
 
 def _axis(largest: int) -> tuple[int, list[Tick]]:

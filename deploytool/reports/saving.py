@@ -1,9 +1,11 @@
-"""Writing the reports of `verify` to files."""
+"""Writing the reports of `verify`, `diagnose` and `tune` to files."""
 
 from pathlib import Path
 
+from deploytool.analysis.doubles.results import Diagnosis
+from deploytool.analysis.tuning.results import Tuning
 from deploytool.errors import InputError
-from deploytool.files import PathLike, require_writable, write_atomically
+from deploytool.files import PathLike, require_suffix, write_atomically
 from deploytool.parity.results import Verdict
 
 # No input has one of these, so a report cannot overwrite an input.
@@ -11,28 +13,31 @@ SUFFIXES = {"html": (".html", ".htm"), "junit": (".xml",), "markdown": (".md",)}
 
 
 def require_report_path(form: str, path: Path) -> None:
-    if path.resolve().suffix.lower() not in SUFFIXES[form]:
-        raise InputError(f"'{path}' is no name for --{form}", hint=f"one that ends in {SUFFIXES[form][0]}")
-    require_writable(path)
+    require_suffix(path, f"--{form}", *SUFFIXES[form])
 
 
 def save_reports(
-    verdict: Verdict,
+    verdict: Verdict | Diagnosis | Tuning,
     *,
     html: PathLike | None = None,
     junit: PathLike | None = None,
     markdown: PathLike | None = None,
 ) -> None:
-    """The HTML page reads the worst images again, to embed them."""
-    from deploytool.reports.junit import to_junit
-    from deploytool.reports.markdown import to_markdown
-    from deploytool.reports.page import to_html
-
-    for form, path, render in (
-        ("junit", junit, to_junit),
-        ("markdown", markdown, to_markdown),
-        ("html", html, to_html),
-    ):
+    """A page reads the worst images again, to embed them. Only `verify` has the other forms."""
+    for form, path in (("junit", junit), ("markdown", markdown), ("html", html)):
         if path:
             require_report_path(form, Path(path))
-            write_atomically(Path(path), render(verdict).encode())
+            write_atomically(Path(path), _rendered(verdict, form).encode())
+
+
+def _rendered(result: Verdict | Diagnosis | Tuning, form: str) -> str:
+    from deploytool.reports import doubles_page, html, junit, markdown, tuning, verdict_page
+
+    if isinstance(result, Verdict):
+        forms = {"html": verdict_page.to_html, "junit": junit.to_junit, "markdown": markdown.to_markdown}
+        return forms[form](result)
+    if form != "html":
+        raise InputError(f"only verify has a {form} report", hint="html")
+    if isinstance(result, Tuning):
+        return html.render("tuning.html", done=result, words=tuning)
+    return doubles_page.to_html(result)

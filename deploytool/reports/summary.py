@@ -1,11 +1,10 @@
 """The words and tables that every report of `verify` shares, as plain text."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from deploytool.boxes.reasons import Reason
 from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDifference, Run, Verdict
-from deploytool.reports.text import number
+from deploytool.reports.text import Rows, number
 from deploytool.runtimes.model import Runtime
 from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.tolerances import TOLERANCES
@@ -37,12 +36,6 @@ OBSERVATIONS = {
     "iou": ("highest_iou", "highest"),
     "max_det": ("most_boxes", "most"),
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    headers: Sequence[str]
-    rows: Sequence[Sequence[object]]
 
 
 def headline(verdict: Verdict) -> str:
@@ -101,7 +94,7 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield "not verified", f"{' and '.join(comparison.not_verified)}, which both sides share"
 
 
-def tables(comparison: Comparison) -> Iterator[Table]:
+def tables(comparison: Comparison) -> Iterator[Rows]:
     counts = comparison.counts
     boxes = [
         "",
@@ -112,26 +105,26 @@ def tables(comparison: Comparison) -> Iterator[Table]:
         counts.extra,
         counts.excused,
     ]
-    yield Table(["boxes", "reference", "candidate", "matched", "missing", "extra", "excused"], [boxes])
+    yield Rows(["boxes", "reference", "candidate", "matched", "missing", "extra", "excused"], [boxes])
     headers = ["threshold", "expected", "contract", "graph", "seen in reference", "seen in candidate"]
-    yield Table(headers, list(_thresholds(comparison)))
+    yield Rows(headers, list(_thresholds(comparison)))
     if accuracy := comparison.accuracy:
         sides = {"reference": accuracy.reference, "candidate": accuracy.candidate}
         rows = [
             [name, *(f"{value:.4f}" for value in (each.ap, each.ap50, each.ap75))]
             for name, each in sides.items()
         ]
-        yield Table(["accuracy", "AP", "AP50", "AP75"], rows)
+        yield Rows(["accuracy", "AP", "AP50", "AP75"], rows)
 
 
-def worst_images(comparison: Comparison) -> Iterator[Table]:
+def worst_images(comparison: Comparison) -> Iterator[Rows]:
     def row(image: ImageDifference) -> list[object]:
         best = (describe_box(box, comparison) for box in (image.best_missing, image.best_extra))
         return [image.image, image.reference_boxes, image.candidate_boxes, *best]
 
     if images := comparison.worst_images[:IMAGES_LISTED]:
         headers = ["worst images", "reference", "candidate", "best missing box", "best extra box"]
-        yield Table(headers, list(map(row, images)))
+        yield Rows(headers, list(map(row, images)))
 
 
 def problems(comparison: Comparison) -> Iterator[tuple[str, str | None]]:

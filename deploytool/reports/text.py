@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -11,6 +12,13 @@ from rich.text import Text
 from deploytool.errors import printable
 
 WIDTH_IN_A_LOG = 200  # wide enough that a CI log never has a phrase cut in two
+
+
+class Rows(NamedTuple):
+    """A table in no form yet."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
 
 
 def console(stderr: bool = False) -> Console:
@@ -52,6 +60,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def number(value: object) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
 
 
 def setting(value: object) -> str:

@@ -10,7 +10,6 @@ INSTALL = {
     "ultralytics": "pip install ultralytics",
     "tensorrt": 'pip install ".[tensorrt]" in the deploytool folder; on a Jetson, use JetPack\'s',
     "tensorrt_rtx": 'pip install ".[rtx]" in the deploytool folder',
-    "faster_coco_eval": 'pip install ".[eval]" in the deploytool folder',
     "polygraphy": "pip install polygraphy",
     "triton": 'pip install ".[plugin]" in the deploytool folder',
 }

@@ -31,3 +31,9 @@ def complaint(error: ValidationError) -> tuple[str, str]:
     if not first["loc"]:
         return "", message
     return str(first["loc"][0]), f"{message}, got {first['input']!r:.80}"
+
+
+def complaint_with_place(error: ValidationError) -> str:
+    """For a document, in which a field's name alone is not enough to find it."""
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error.errors()[0]["loc"])
+    return ": ".join(filter(None, ["".join(steps).lstrip("."), complaint(error)[1]]))

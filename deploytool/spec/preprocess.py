@@ -35,17 +35,23 @@ class Preprocess(Frozen):
         return self.model_copy(update={"truncate": other.truncate}) == other
 
     @property
-    def flags(self) -> str:
+    def options(self) -> dict[str, Any]:
         """The fewest that ask for it."""
 
-        def beyond(preset: Preprocess) -> dict[str, Any]:
-            own = {name: value for name, value in self if value != getattr(preset, name)}
-            return {
-                name: _triple(each, ",") if isinstance(each, tuple) else each for name, each in own.items()
-            }
+        def beyond(preset: str) -> dict[str, Any]:
+            return {name: value for name, value in self if value != getattr(PRESETS[preset], name)}
 
-        nearest = min(PRESETS, key=lambda name: len(beyond(PRESETS[name])))
-        return as_flags({"preprocess": nearest, **beyond(PRESETS[nearest])})
+        nearest = min(PRESETS, key=lambda name: len(beyond(name)))
+        return {"preprocess": nearest, **beyond(nearest)}
+
+    @property
+    def flags(self) -> str:
+        return as_flags(
+            {
+                name: _triple(each, ",") if isinstance(each, tuple) else each
+                for name, each in self.options.items()
+            }
+        )
 
     def __str__(self) -> str:
         words = [

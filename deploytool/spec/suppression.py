@@ -92,11 +92,15 @@ class Suppression(Frozen):
     def require_sense(self) -> None:
         if (self.small_box is None) != (self.small_box_iou is None):
             raise InputError("--small-box and --small-box-iou go together", hint="both, or neither")
-        if self.merge_iou is not None and not self._leaves_pairs_above(self.merge_iou):
+        if self.without_idle_merge() is not self:
             raise InputError(
                 f"--merge-iou {self.merge_iou} has no effect: --nms {self.nms} leaves no pair above it",
                 hint="a lower --merge-iou, or settings that suppress less",
             )
+
+    def without_idle_merge(self) -> "Suppression":
+        idle = self.merge_iou is not None and not self._leaves_pairs_above(self.merge_iou)
+        return self.model_copy(update={"merge_iou": None}) if idle else self
 
     def _leaves_pairs_above(self, overlap: float) -> bool:
         threshold = max(self.iou, self.small_box_iou or 0)

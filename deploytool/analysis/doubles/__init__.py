@@ -1,0 +1,1 @@
+"""`diagnose`: why one object gets two boxes."""

@@ -1,0 +1,163 @@
+"""Each image's pairs before and after suppression, counted by cause."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from typing_extensions import Unpack
+
+from deploytool.analysis.doubles.advice import IN_TRAINING, MEANINGS, Advisor, reading_of
+from deploytool.analysis.doubles.confusions import ConfusionTally, class_pairs, proposed_groups
+from deploytool.analysis.doubles.gallery import Gallery, Stage
+from deploytool.analysis.doubles.labelled import LabelTally
+from deploytool.analysis.doubles.results import BINS, Box, Diagnosis, Explained, Spread, histogram
+from deploytool.analysis.doubles.sources import Seen, Source, from_model, from_results
+from deploytool.analysis.doubles.strides import StrideTally
+from deploytool.analysis.fit import LabelFit
+from deploytool.boxes.geometry import Indices
+from deploytool.boxes.hits import NONE
+from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, find_pairs
+from deploytool.boxes.suppress import emitted, merge
+from deploytool.data.batches import Progress
+from deploytool.data.names import class_name
+from deploytool.data.results import is_results
+from deploytool.errors import InputError
+from deploytool.files import PathLike
+from deploytool.spec.options import Options, parse_options
+
+
+def diagnose(
+    model: PathLike,
+    images: PathLike | None = None,
+    *,
+    labels: PathLike | None = None,
+    overlap: float = 0.6,
+    allow_emulated: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[Options],
+) -> Diagnosis:
+    """Sorts overlapping pairs of boxes by cause. `model` may be a COCO results file."""
+    request = parse_options(options)
+    if not 0 < overlap < 1:
+        raise InputError(f"--overlap is an IoU between 0 and 1, got {overlap}", hint="--overlap 0.6")
+    source = (
+        from_results(Path(model), images, labels, request)
+        if is_results(Path(model))
+        else from_model(model, images, labels, request, allow_emulated, progress)
+    )
+    tally = _Tally(source, overlap)
+    for seen in source.images:
+        tally.add(seen)
+    return tally.diagnosis()
+
+
+def _by_cause(causes: Indices) -> Indices:
+    return np.bincount(causes[causes != NO_CAUSE], minlength=len(CAUSES))
+
+
+class _Tally:
+    def __init__(self, source: Source, overlap: float) -> None:
+        self._source, self._overlap, self._spec = source, overlap, source.settings.suppression
+        self._name = partial(class_name, source.names)
+        self._images = self._capped = 0
+        self._pairs, self._overlaps, self._scores = (
+            np.zeros((2, size), np.intp) for size in (len(CAUSES), BINS, BINS)
+        )
+        self._images_with, self._on_two = np.zeros((2, len(CAUSES)), np.intp)
+        self._strides, self._confusions, self._gallery = StrideTally(), ConfusionTally(), Gallery(self._name)
+        self._fit = LabelFit()
+        self._labels = (
+            None if source.categories is None else LabelTally(source.categories, overlap, self._spec.iou)
+        )
+
+    def add(self, seen: Seen) -> None:
+        kept, survivors = emitted(seen.boxes, self._spec)
+        before, after = stages = [
+            Stage(seen.in_picture(boxes), find_pairs(boxes, self._overlap, self._spec.iou))
+            for boxes in (seen.boxes, merge(survivors, self._spec))
+        ]
+        for row, stage in enumerate(stages):
+            pairs, classes = stage.pairs, stage.boxes.classes
+            alike = classes[pairs.better] == classes[pairs.worse]
+            self._pairs[row] += _by_cause(pairs.causes)
+            self._overlaps[row] += histogram(pairs.iou[alike & (pairs.iou > NEAR)])
+            self._scores[row] += histogram(stage.boxes.scores)
+        pairs, classes = before.pairs, before.boxes.classes
+        strong, confused = pairs.of("strong-duplicate"), pairs.of("class-confusion")
+        if seen.output and seen.anchors is not None:
+            self._strides.add(
+                seen.output, seen.anchors, seen.boxes.boxes_xyxy, pairs.better[strong], pairs.worse[strong]
+            )
+        self._confusions.add(class_pairs(classes[pairs.better[confused]], classes[pairs.worse[confused]]))
+        self._gallery.add(seen, before, after, self._lost_objects(seen, before, kept, after))
+        self._images_with += _by_cause(pairs.causes) > 0
+        self._capped += len(seen.boxes) == self._spec.max_candidates
+        self._images += 1
+
+    def _lost_objects(self, seen: Seen, before: Stage, kept: Indices, after: Stage) -> list[Box]:
+        truth, categories = self._source.truth, self._source.categories
+        if not (truth and self._labels and categories is not None):
+            return []
+        objects = truth.objects(self._images, seen.placement.picture if seen.placement else None)
+        self._fit.add(before.boxes[:1], objects, categories)
+        judged = self._labels.add(objects, before.boxes, kept, after.boxes)
+        first, second = judged.targets[before.pairs.better], judged.targets[before.pairs.worse]
+        self._on_two += _by_cause(before.pairs.causes[(first != second) & (first != NONE) & (second != NONE)])
+        kinds = (int(np.argmax(categories == each)) for each in objects.categories[judged.lost])
+        boxes = objects.boxes_xyxy[judged.lost].round(2).tolist()
+        return [Box(tuple(box), self._name(kind), None) for box, kind in zip(boxes, kinds, strict=True)]
+
+    def diagnosis(self) -> Diagnosis:
+        source, labels = self._source, self._labels
+        self._fit.require(source.settings.names is not None, labels.recall if labels else 0)
+        confusions = self._confusions.confusions(self._name, labels.together if labels else None)
+        groups = proposed_groups(confusions, self._spec, source.settings.names)
+        advisor = Advisor(source.kind, self._spec, self._strides.pairs(), groups, labelled=labels is not None)
+        causes = [self._explained(place, cause, advisor) for place, cause in enumerate(CAUSES)]
+        boxes_before, boxes_after = self._scores.sum(1).tolist()
+        notes = {
+            "there are no boxes to examine; check --conf and --preprocess": not boxes_before,
+            f"{self._capped} images reach --max-candidates, which leaves weaker boxes out": self._capped,
+        }
+        unjudged = (
+            source.truth.warnings(source.categories) if source.truth and source.categories is not None else ()
+        )
+        return Diagnosis(
+            source=source.label,
+            kind=source.kind,
+            images=self._images,
+            overlap=self._overlap,
+            suppression=self._spec,
+            origins=source.settings.origins,
+            boxes_before=boxes_before,
+            boxes_after=boxes_after,
+            causes=tuple(
+                sorted(
+                    causes, key=lambda each: (-each.surviving_pairs * (source.kind == "export"), -each.pairs)
+                )
+            ),
+            strides=self._strides.pairs(),
+            confusions=confusions,
+            class_groups=groups,
+            overlaps=Spread(*map(tuple, self._overlaps.tolist())),
+            overlaps_reading=reading_of(self._overlaps[0].tolist()),
+            scores=Spread(*map(tuple, self._scores.tolist())),
+            labels=labels.evidence() if labels else None,
+            worst_images=tuple(self._gallery.scenes),
+            warnings=(*source.warnings, *unjudged, *filter(notes.get, notes)),
+        )
+
+    def _explained(self, place: int, cause: Cause, advisor: Advisor) -> Explained:
+        pairs, surviving = self._pairs[:, place].tolist()
+        on_two = int(self._on_two[place]) if self._labels else None
+        return Explained(
+            cause=cause,
+            meaning=MEANINGS[cause],
+            pairs=pairs,
+            images=int(self._images_with[place]),
+            surviving_pairs=surviving,
+            on_two_objects=on_two,
+            advice=advisor.advice(cause, pairs, surviving, on_two) if pairs or surviving else "",
+            in_training=IN_TRAINING.get(cause),
+            examples=tuple(self._gallery.examples[cause]),
+        )

@@ -1,0 +1,1 @@
+"""`tune`: which suppression settings score best on labelled images."""

@@ -1,0 +1,60 @@
+"""The candidates of one run over the images, on which any setting can then be scored."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from deploytool.analysis.fit import LabelFit
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import Indices
+from deploytool.boxes.hits import Hits, Objects, find_hits
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.boxes.suppress import candidates
+from deploytool.data.batches import Batch
+from deploytool.data.preprocess import Placement
+from deploytool.data.truth import GroundTruth
+from deploytool.runs.subject import Subject, sound
+from deploytool.runtimes.suppressor import Suppressor
+from deploytool.spec.head import Head
+from deploytool.spec.suppression import Suppression
+
+IMAGES_AT_ONCE = 128
+
+
+class Bench:
+    def __init__(
+        self, head: Head, truth: GroundTruth, categories: Indices, specs: Sequence[Suppression]
+    ) -> None:
+        """The `specs` pick the same candidates, except by `multi_label`."""
+        self._head, self._truth, self._categories = head, truth, categories
+        self._selections = {spec.multi_label: spec for spec in specs}
+        self._candidates: dict[bool, list[Detections]] = {each: [] for each in self._selections}
+        self._placements: list[Placement] = []
+        self.objects: list[Objects] = []
+        self.fit = LabelFit()
+
+    def run(self, subject: Subject, batches: Iterable[Batch]) -> None:
+        for batch in batches:
+            for placement, output in zip(batch.placements, map(sound, subject.run(batch)), strict=True):
+                assert not isinstance(output, FinalBoxes)
+                self.objects.append(self._truth.objects(len(self.objects), placement.picture))
+                self._placements.append(placement)
+                anchors = output.above(min(spec.conf for spec in self._selections.values()))
+                anchors = replace(
+                    anchors, extras={n: each for n, each in anchors.extras.items() if n == "angles"}
+                )
+                for multi_label, spec in self._selections.items():
+                    ranked = candidates(anchors, spec)
+                    self._candidates[multi_label].append(ranked)
+                self.fit.add(placement.restore(ranked[:1]).upright(), self.objects[-1], self._categories)
+
+    def hits(self, spec: Suppression) -> Hits:
+        suppressed, ranked = Suppressor(self._head, spec), self._candidates[spec.multi_label]
+        parts = []
+        for start in range(0, len(ranked), IMAGES_AT_ONCE):
+            own = slice(start, start + IMAGES_AT_ONCE)
+            found = [
+                placement.restore(suppressed(each)).upright()
+                for placement, each in zip(self._placements[own], ranked[own], strict=True)
+            ]
+            parts.append(find_hits(found, self.objects[own], self._categories, self._truth.numbers[own]))
+        return Hits.joined(parts)

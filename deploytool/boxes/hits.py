@@ -1,0 +1,112 @@
+"""Which detections find a labelled object, by COCO's rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.geometry import (
+    TINY,
+    Doubles,
+    Floats,
+    Indices,
+    Mask,
+    area,
+    intersection,
+    iou,
+    well_formed,
+)
+from deploytool.boxes.ragged import by_turn, places_in_run, run_starts, spread
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+COUNTED_PER_CLASS = 100  # in one image
+NONE = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """The labels of one image, in its pixels."""
+
+    boxes_xyxy: Doubles
+    categories: Indices
+    crowds: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Hits:
+    """A row for each detection, by image, category and falling score."""
+
+    images: Indices
+    categories: Indices
+    scores: Floats
+    hit: Mask  # [M,10], for each of THRESHOLDS
+    ignored: Mask  # [M,10]: it finds no object, but lies in a crowd
+    counted: Mask  # towards AP
+    objects: Indices  # the one that it finds at IoU 0.5, numbered through the images given; or NONE
+    repeats: Mask  # it lies on an object that a better box has found
+
+    @classmethod
+    def joined(cls, parts: Sequence["Hits"]) -> "Hits":
+        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+
+def find_hits(
+    detections: Sequence[Detections], objects: Sequence[Objects], categories: Indices, images: Indices
+) -> Hits:
+    """Of upright boxes. `categories` has each class's, or NONE, and `images` numbers the images."""
+    found = Detections.joined(detections)
+    place = np.repeat(np.arange(len(detections)), list(map(len, detections)))
+    known = (found.classes >= 0) & (found.classes < len(categories))
+    category = np.where(known, categories[found.classes * known], NONE)
+    usable = np.flatnonzero((category != NONE) & well_formed(found.boxes_xyxy) & np.isfinite(found.scores))
+    keys = place[usable] << 32 | category[usable]
+    order = np.lexsort([-found.scores[usable], keys])
+    rows, keys = usable[order], keys[order]
+
+    truths = np.concatenate([each.boxes_xyxy for each in objects])
+    crowds = np.concatenate([each.crowds for each in objects])
+    own_keys = np.concatenate([number << 32 | each.categories for number, each in enumerate(objects)])
+    by_key = np.argsort(own_keys, kind="stable")
+    first, end = (np.searchsorted(own_keys[by_key], keys, side) for side in ("left", "right"))
+    box, target = spread(first, end - first)
+    target = by_key[target]
+    boxes: Doubles = found.boxes_xyxy[rows[box]].astype(np.float64)
+    overlap, crowd = iou(boxes, truths[target]), crowds[target]
+
+    in_crowd = np.zeros(len(rows))
+    covered = intersection(boxes[crowd], truths[target[crowd]]) / np.maximum(area(boxes[crowd]), TINY)
+    np.maximum.at(in_crowd, box[crowd], covered)
+    close = (overlap >= THRESHOLDS[0]) & ~crowd
+    chosen = _greedily(keys, box[close], target[close], overlap[close], len(truths))
+    hit = chosen != NONE
+    ignored = ~hit & (in_crowd[:, None] >= THRESHOLDS)
+    return Hits(
+        images=images[place[rows]],
+        categories=category[rows],
+        scores=found.scores[rows],
+        hit=hit,
+        ignored=ignored,
+        counted=places_in_run(keys) < COUNTED_PER_CLASS,
+        objects=chosen[:, 0].copy(),
+        repeats=(np.bincount(box[close], minlength=len(rows)) > 0) & ~hit[:, 0] & ~ignored[:, 0],
+    )
+
+
+def _greedily(keys: Indices, box: Indices, target: Indices, overlap: Floats, objects: int) -> Indices:
+    """[M,10]: best box first, each takes the free object that it overlaps most, and the later of equals.
+
+    Images and categories do not affect each other, so the n-th box of each takes its turn at once.
+    """
+    order = np.lexsort((-target, -overlap, box))
+    box, target, enough = box[order], target[order], overlap[order, None] >= THRESHOLDS
+    contenders, pair_of = np.unique(box, return_inverse=True)
+    chosen = np.full((len(keys), len(THRESHOLDS)), NONE, np.intp)
+    taken = np.zeros((objects, len(THRESHOLDS)), np.bool_)
+    for pairs in by_turn(places_in_run(keys[contenders])[pair_of]):
+        offers = np.where(enough[pairs] & ~taken[target[pairs]], pairs[:, None], len(box))
+        best = np.minimum.reduceat(offers, run_starts(box[pairs]))
+        row, level = np.nonzero(best < len(box))
+        won = best[row, level]
+        chosen[box[won], level], taken[target[won], level] = target[won], True
+    return chosen

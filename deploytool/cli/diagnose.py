@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import deploytool
+from deploytool.cli.options import (
+    PATH,
+    common_options,
+    emulation_option,
+    model_options,
+    report_option,
+    suppression_options,
+)
+from deploytool.cli.progress import progress_bar
+
+
+@click.command()
+@click.argument("model")
+@click.option("--images", type=PATH, help="A folder, an image or a quoted glob. A results file needs none.")
+@click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
+@click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
+@report_option("html", "Write a page with plots, examples and the worst images.")
+@emulation_option
+@suppression_options
+@model_options
+@common_options
+def diagnose(model: str, images: Path | None, html: Path | None, as_json: bool, **options: Any) -> None:
+    """Explain why one object gets two boxes.
+
+    MODEL may also be a COCO results file. Pairs are counted before and after the suppression.
+    """
+    from deploytool.reports import documents, doubles, text
+
+    with progress_bar("diagnosing") as progress:
+        found = deploytool.diagnose(model, images, progress=progress, **options)
+    if html:
+        deploytool.save_reports(found, html=html)
+    if as_json:
+        click.echo(documents.to_json(found))
+    else:
+        text.show(doubles.diagnosis_report(found))

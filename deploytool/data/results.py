@@ -1,0 +1,73 @@
+"""COCO results files."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import NotRequired, TypedDict
+
+from deploytool.boxes.geometry import Doubles, Indices
+from deploytool.data.labels import Box, CocoId, id_order
+from deploytool.errors import InputError
+from deploytool.files import read_text
+from deploytool.spec.frozen import complaint_with_place
+
+
+class Result(TypedDict):
+    image_id: CocoId
+    category_id: CocoId
+    bbox: Box
+    score: Annotated[float, Field(ge=0, le=1e6)]  # a fused one may be over 1
+
+
+class _Row(Result):
+    segmentation: NotRequired[object]
+    keypoints: NotRequired[object]
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    image_ids: Sequence[CocoId]
+    category_ids: Sequence[CocoId]
+    boxes_xyxy: Doubles
+    scores: Doubles
+    has_extras: bool
+
+
+def is_results(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def read_results(path: Path) -> Results:
+    try:
+        rows = TypeAdapter(Annotated[list[_Row], Field(fail_fast=True)]).validate_json(read_text(path))
+    except ValidationError as error:
+        raise InputError(
+            f"'{path}' is not a COCO results file",
+            complaint_with_place(error),
+            hint="a list of objects with image_id, category_id, bbox and score, as deploytool predict writes",
+        ) from error
+    boxes = np.array([row["bbox"] for row in rows], np.float64).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    return Results(
+        [row["image_id"] for row in rows],
+        [row["category_id"] for row in rows],
+        boxes,
+        np.array([row["score"] for row in rows], np.float64),
+        any(row.get("segmentation") or row.get("keypoints") for row in rows),
+    )
+
+
+def distinct(ids: Iterable[CocoId]) -> list[CocoId]:
+    """In order. 7 and "7" are one id, spelled as it first was."""
+    return sorted({str(id_): id_ for id_ in reversed(dict.fromkeys(ids))}.values(), key=id_order)
+
+
+def places(ids: Sequence[CocoId], among: Sequence[CocoId]) -> Indices:
+    """-1 for those that are not there."""
+    known = {str(id_): place for place, id_ in enumerate(among)}
+    each = {id_: known.get(str(id_), -1) for id_ in set(ids)}
+    return np.fromiter(map(each.__getitem__, ids), np.intp, len(ids))

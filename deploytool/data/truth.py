@@ -1,0 +1,82 @@
+"""The labelled objects of a run's images."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from deploytool.boxes.geometry import Indices
+from deploytool.boxes.hits import NONE, Objects
+from deploytool.data.images import ImageFile
+from deploytool.data.labels import AnnotatedLabels, Annotation, SomeLabels, id_order, read_coco
+from deploytool.data.yolo_labels import YoloLabels, is_yolo, read_yolo
+from deploytool.errors import InputError
+from deploytool.spec.head import Head
+
+
+def read_labels(
+    path: Path, kind: type[SomeLabels], files: Sequence[ImageFile]
+) -> SomeLabels | AnnotatedLabels:
+    return read_yolo(path, files) if is_yolo(path) else read_coco(path, kind)
+
+
+class GroundTruth:
+    """Ids may be text, so images go by their places in `files`, and categories by theirs in the labels."""
+
+    def __init__(self, path: Path, files: Sequence[ImageFile] | None) -> None:
+        """Without `files`, it is of every image in the labels."""
+        self.path, self.labels = path, read_labels(path, AnnotatedLabels, files or ())
+        labels = self.labels
+        self.image_ids = labels.image_ids(files) if files else [image.id for image in labels.images]
+        self._places = {str(category.id): place for place, category in enumerate(labels.categories)}
+        self._images = {str(image.id): image for image in labels.images}
+        self._annotations: dict[str, list[Annotation]] = {str(id_): [] for id_ in self.image_ids}
+        for each in labels.annotations:
+            if str(each.category_id) not in self._places:
+                raise InputError(
+                    f"'{path}' has a box of category {each.category_id!r}, which it does not list",
+                    hint="an entry for it in `categories`",
+                )
+            self._annotations.get(str(each.image_id), []).append(each)
+        if all(each.iscrowd for own in self._annotations.values() for each in own):
+            raise InputError(
+                f"'{path}' has no boxes on these images", hint="--labels with their ground truth"
+            )
+        # Of two equal scores, COCO takes that on the image with the lower id first.
+        by_id = sorted(range(len(self.image_ids)), key=lambda place: id_order(self.image_ids[place]))
+        self.numbers: Indices = np.argsort(by_id)
+
+    def categories(self, names: Sequence[str] | None, head: Head | None) -> Indices:
+        """Each class's, or NONE."""
+        ids = self.labels.category_ids(names, head)
+        return np.array([NONE if id_ is None else self._places[str(id_)] for id_ in ids], np.intp)
+
+    def objects(self, place: int, picture: tuple[int, int] | None) -> Objects:
+        """`picture` is the image's width and height, if it was read."""
+        image = self._images[str(self.image_ids[place])]
+        if picture and image.width and image.height and (image.width, image.height) != picture:
+            raise InputError(
+                "'{}' is {}x{}, but it was labelled at {:g}x{:g}".format(
+                    image.file_name, *picture, image.width, image.height
+                ),
+                "it was resized since, or its EXIF rotation was not obeyed when it was labelled",
+                hint="the images that the labels were drawn on",
+            )
+        own = self._annotations[str(image.id)]
+        boxes = np.array([each.bbox for each in own], np.float64).reshape(-1, 4)
+        if isinstance(self.labels, YoloLabels) and picture:
+            boxes *= [*picture, *picture]
+        boxes[:, 2:] += boxes[:, :2]
+        return Objects(
+            boxes,
+            np.array([self._places[str(each.category_id)] for each in own], np.intp),
+            np.array([bool(each.iscrowd) for each in own], np.bool_),
+        )
+
+    def warnings(self, categories: Indices) -> Iterator[str]:
+        """What the figures leave out."""
+        if isinstance(self.labels, YoloLabels) and (lacking := self.labels.unlabelled):
+            yield f"{len(lacking)} images, such as '{lacking[0]}', have no label file and count as empty"
+        used = {self._places[str(each.category_id)] for own in self._annotations.values() for each in own}
+        if names := [self.labels.categories[place].name for place in sorted(used - {*categories.tolist()})]:
+            yield f"{len(names)} categories, such as '{names[0]}', are no class of the model and are left out"

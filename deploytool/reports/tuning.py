@@ -1,0 +1,105 @@
+"""The words and tables of `tune`, and its terminal report."""
+
+import shlex
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from deploytool.analysis.tuning.bootstrap import CONFIDENCE, RESAMPLES
+from deploytool.analysis.tuning.results import SCORE_FLOOR, Point, Scored, Tuning
+from deploytool.reports.text import Rows, counted, facts, plain, table
+
+POINT_HEADERS = ["--conf", "precision", "recall", "F1", "duplicates"]
+
+
+def headline(done: Tuning) -> str:
+    best = done.recommended
+    conf = f"--conf {best.chosen.conf:g}" if best.chosen else ""
+    return (
+        f"Keep {best.flags}" + (f", with {conf}" if conf else "")
+        if best is done.current
+        else f"Change to {best.flags} {conf}"
+    )
+
+
+def reason(done: Tuning) -> str:
+    merit = f"recall at a precision of {done.min_precision}" if done.min_precision else "F1"
+    if done.recommended is not done.current:
+        gain = _gain(done.recommended)
+        return f"It gains {gain} in AP, the most of those that are better beyond noise and lose no {merit}."
+    if any(each.is_better for each in done.results):
+        return f"The settings that gain AP beyond noise lose {merit} at the threshold that you would ship."
+    return "No other setting has a higher AP beyond noise."
+
+
+def setup(done: Tuning) -> list[tuple[str, str]]:
+    goal = f"the best recall at a precision of {done.min_precision}" if done.min_precision else "the best F1"
+    return [
+        ("model", f"{done.model}, on {counted(done.images, 'image')} with {counted(done.objects, 'object')}"),
+        ("preprocess", f"{done.settings.preprocess} ({done.settings.origins['preprocess']})"),
+        ("AP", f"COCO's, of up to {done.current.suppression.max_det} boxes per image above {SCORE_FLOOR}"),
+        (
+            "gain",
+            f"over the current setting; joint {CONFIDENCE:.0%} intervals from {RESAMPLES} resamples",
+        ),
+        ("--conf", f"for {goal}, at IoU 0.5"),
+        *(("warning", line) for line in done.warnings),
+    ]
+
+
+def result_table(done: Tuning) -> Rows:
+    def row(each: Scored) -> list[str]:
+        standing = "better" if each.is_better else "worse" if each.is_worse else ""
+        standing = (
+            "current" if each is done.current else "recommended" if each is done.recommended else standing
+        )
+        precisions = (f"{value:.4f}" for value in (each.ap, each.ap50, each.ap75))
+        conf, _, _, f1, duplicates = _point(each.chosen)
+        return [
+            each.flags,
+            *precisions,
+            "" if each is done.current else _gain(each),
+            conf,
+            f1,
+            duplicates,
+            standing,
+        ]
+
+    return Rows(
+        ["setting", "AP", "AP50", "AP75", "gain", "--conf", "F1", "duplicates", ""],
+        list(map(row, done.results)),
+    )
+
+
+def choice_table(done: Tuning) -> Rows:
+    return Rows(
+        ["", "setting", *POINT_HEADERS],
+        [
+            ["now", done.current.flags, *_point(done.current_point)],
+            ["recommended", done.recommended.flags, *_point(done.recommended.chosen)],
+        ],
+    )
+
+
+def next_step(done: Tuning) -> str:
+    if done.path is None:
+        return "-o tuned.toml writes it as a config file for export"
+    model, config = shlex.quote(done.model), shlex.quote(str(done.path))
+    return f"deploytool export {model} --config {config}{' --replace' * done.is_export} -o OUT.onnx"
+
+
+def _gain(each: Scored) -> str:
+    margin = f" ±{each.gain_interval[1] - each.gain:.4f}" if each.gain_interval else ""
+    return f"{each.gain:+.4f}{margin}"
+
+
+def _point(point: Point | None) -> list[str]:
+    if point is None:
+        return ["-"] * len(POINT_HEADERS)
+    shares = (f"{each:.3f}" for each in (point.precision, point.recall, point.f1))
+    return [f"{point.conf:g}", *shares, f"{point.duplicate_rate:.1%}"]
+
+
+def tuning_report(done: Tuning) -> Iterator[RenderableType]:
+    yield from (facts(setup(done)), "", table(*result_table(done)), "", table(*choice_table(done)), "")
+    yield from (plain(headline(done), "bold"), plain(reason(done)), plain(f"next: {next_step(done)}"))
