@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,3 +93,12 @@ def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("exported") / "exported.onnx"
     deploytool.export(FACTORY, path, weights=WEIGHTS, input_shape=[256], names=NAMES, dynamic="batch")
     return path
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("there is no Chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

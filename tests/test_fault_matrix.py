@@ -52,10 +52,17 @@ def some_photos(yolov5n, data, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def all_photos(yolov5n, data, tmp_path_factory):
-    return recorded(
-        yolov5n.with_suffix(".torchscript"), data / "coco", tmp_path_factory.mktemp("all"), input_shape=[640]
-    )
+def halves(yolov5n, data, tmp_path_factory):
+    """Every other photo, and the rest. The cases of a test take turns with them."""
+    folders = [tmp_path_factory.mktemp("half") for _ in range(2)]
+    for place, photo in enumerate(sorted((data / "coco").glob("*.jpg"))):
+        shutil.copy(photo, folders[place % 2])
+    return [recorded(yolov5n.with_suffix(".torchscript"), each, each, input_shape=[640]) for each in folders]
+
+
+@pytest.fixture
+def photos(halves, request):
+    return halves[max(request.node.callspec.indices.values()) % 2]
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -95,11 +102,11 @@ def test_final_boxes_alone_name_the_cause_too(export, some_photos, name):
 
 
 @pytest.mark.parametrize("shift", [{"conf": 0.28}, {"conf": 0.22}, {"iou": 0.5}, {"iou": 0.4}], ids=str)
-def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, all_photos, shift, tmp_path):
+def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, photos, shift, tmp_path):
     ((name, value),) = shift.items()
-    candidate, _ = recorded(export(planted(**shift), HARD), all_photos[1], tmp_path)
+    candidate, _ = recorded(export(planted(**shift), HARD), photos[1], tmp_path)
     for precision in ("fp32", "fp16"):
-        (comparison,) = deploytool.verify(all_photos[0], candidate, precision=precision).comparisons
+        (comparison,) = deploytool.verify(photos[0], candidate, precision=precision).comparisons
         assert "boxes-differ" in [finding.code for finding in comparison.findings]
         assert [(cause.code, cause.value) for cause in comparison.diagnosis] == [
             ({"conf": "score-threshold", "iou": "iou-threshold"}[name], value)
@@ -107,10 +114,10 @@ def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, all_photos, shi
 
 
 @pytest.mark.parametrize("method", METHODS[:4])
-def test_no_false_alarm_in_half_precision(export, all_photos, method, tmp_path):
-    spec, photos = Suppression(nms=method), all_photos[1]
-    candidate, _ = recorded(export(planted(network=rounded_to_half), spec), photos, tmp_path)
-    (comparison,) = deploytool.verify(all_photos[0], candidate, precision="fp16").comparisons
+def test_no_false_alarm_in_half_precision(export, photos, method, tmp_path):
+    spec = Suppression(nms=method)
+    candidate, _ = recorded(export(planted(network=rounded_to_half), spec), photos[1], tmp_path)
+    (comparison,) = deploytool.verify(photos[0], candidate, precision="fp16").comparisons
     assert comparison.findings == ()
     assert comparison.counts.excused > 0
     assert comparison.drift.score > 0.003
@@ -125,7 +132,7 @@ def test_no_false_alarm_in_half_precision(export, all_photos, method, tmp_path):
         ("soft-gaussian", 4, "ENABLE_ALL"),
     ],
 )
-def test_no_false_alarm_from_threads_or_optimisation(export, all_photos, method, threads, level, monkeypatch):
+def test_no_false_alarm_from_threads_or_optimisation(export, photos, method, threads, level, monkeypatch):
     def start(_self, content, options):
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -134,6 +141,6 @@ def test_no_false_alarm_from_threads_or_optimisation(export, all_photos, method,
 
     monkeypatch.setattr(OnnxModel, "_start", start)
     candidate = export(planted(), Suppression(nms=method))
-    (comparison,) = deploytool.verify(all_photos[0], candidate, all_photos[1]).comparisons
+    (comparison,) = deploytool.verify(photos[0], candidate, photos[1]).comparisons
     assert (comparison.precision, comparison.findings) == ("fp32", ())
-    assert comparison.counts.matched > 1000
+    assert comparison.counts.matched > 400

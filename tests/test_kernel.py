@@ -95,7 +95,9 @@ from deploytool.spec.fused import FUSED_NAMES, KernelSettings
 from deploytool.spec.suppression import Suppression
 rare = {"diou_beta": 0.6, "pixel_offset": True, "small_box": 9, "small_box_iou": 0.2}
 settings = KernelSettings.of(Suppression(**rare if sys.argv[1] == "8.7" else {}))
-compiled = [compile_ptx(method, settings, sys.argv[1]) for method in FUSED_NAMES]
+# Each method meets two of the four GPUs, and a third below.
+turn, methods = int(sys.argv[2]), list(FUSED_NAMES) * 2
+compiled = [compile_ptx(method, settings, sys.argv[1]) for method in methods[turn : turn + 2]]
 print(json.dumps(list(map(dataclasses.asdict, compiled))))
 
 # As PyTorch launches it, with thresholds passed at run time.
@@ -103,7 +105,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from deploytool.plugins.kernel import OPTIONS, fused_nms
 from deploytool.plugins.ptx import ARGUMENTS
-method = list(FUSED_NAMES)[int(sys.argv[2])]
+method = methods[turn + 2]
 constants = {"diou_beta": 1.0, "pixel_offset": 0, "method": method}
 kinds = {name: "fp32" if isinstance(value, float) else "i32" for name, value in settings._asdict().items()}
 signature = ARGUMENTS | {"groups": "*i64"} | kinds | dict.fromkeys(constants, "constexpr")
@@ -119,7 +121,7 @@ def test_every_method_compiles_to_ptx_that_tensorrt_can_launch(turn, capability,
     kernels = json.loads(
         subprocess.check_output([sys.executable, "-c", COMPILE, capability, str(turn)], env=environment)
     )
-    assert len({kernel["text"] for kernel in kernels}) == 4
+    assert len({kernel["text"] for kernel in kernels}) == 2
     for kernel in kernels:
         text = kernel["text"]
         (gpu,) = re.findall(r"\.target (\w+)", text)

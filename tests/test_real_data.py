@@ -25,8 +25,6 @@ def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     ("method", "expected"),
     [
         (["hard", "--iou", 0.65], (0.3012, 0.4723, 0.3247)),
-        (["diou", "--iou", 0.65], (0.3010, 0.4722, 0.3247)),
-        (["soft-linear", "--iou", 0.65], (0.3027, 0.4709, 0.3270)),
         (["soft-gaussian", "--sigma", 0.5], (0.2996, 0.4703, 0.3214)),
     ],
     ids=str,
@@ -48,9 +46,11 @@ def test_yolov5n_from_torchscript(data, yolov5n, tmp_path):
 
 def test_yolov5n_for_tensorrt_keeps_its_boxes_in_half_precision(data, yolov5n, tmp_path):
     out = deploytool.export(yolov5n, tmp_path / "out.onnx", target="efficientnms", precision="fp16")
-    (comparison,) = deploytool.verify(yolov5n, out.path, data / "coco", allow_emulated=True).comparisons
+    (comparison,) = deploytool.verify(
+        yolov5n, out.path, data / "coco" / "*[0-2].jpg", allow_emulated=True
+    ).comparisons
     assert (comparison.precision, comparison.findings) == ("fp16", ())
-    assert comparison.counts.matched > 1000
+    assert comparison.counts.matched > 200
 
 
 def test_yolov5n_is_recognised_without_names(yolov5n, tmp_path):

@@ -78,15 +78,6 @@ def test_markdown_keeps_names_as_text(verdict):
     assert not any("@" in each.content or "://" in each.content for each in inline if each.type == "text")
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("there is no Chromium on the PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
 @pytest.mark.parametrize("width", [1200, 380])
 def test_the_page_in_a_browser(browser, verdict, width):
     page, requests, complaints = browser.new_page(viewport={"width": width, "height": 800}), [], []

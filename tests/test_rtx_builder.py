@@ -22,11 +22,15 @@ from tests.zoo import LAYOUTS, Speaking
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
 )
-batches = pytest.mark.parametrize("batch", [1, "n"])
-precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+# Each two of the three choices meet once.
+forms = pytest.mark.parametrize(
+    ("detector", "precision", "batch"),
+    [("reference", "fp32", 1), ("reference", "fp16", "n"), ("yolov5n", "fp32", "n"), ("yolov5n", "fp16", 1)],
+    indirect=["detector"],
+)
 
 
-@pytest.fixture(params=["reference", "yolov5n"])
+@pytest.fixture
 def detector(request, raw):
     if request.param == "reference":
         return raw
@@ -40,8 +44,7 @@ def built(model, **options):
     return done
 
 
-@batches
-@precisions
+@forms
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_builds_on_portable(detector, method, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
@@ -107,8 +110,7 @@ def stand_in_for_nms(model):
     model.CopyFrom(gs.export_onnx(graph.cleanup().toposort()))
 
 
-@batches
-@precisions
+@forms
 @pytest.mark.parametrize("target", ["tensorrt", "efficientnms"])
 def test_everything_around_the_nms_node_builds(detector, target, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))

@@ -42,6 +42,18 @@ class Pairs:
         return np.flatnonzero(self.causes == CAUSES.index(cause))
 
 
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One image before or after suppression."""
+
+    boxes: Detections
+    pairs: Pairs
+
+    @property
+    def count(self) -> int:
+        return int((self.pairs.causes != NO_CAUSE).sum())
+
+
 def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
     """Those with an IoU over `overlap` have a cause, as do nested ones, and tiny ones near `threshold`."""
     upright, oriented = ranked.upright().boxes_xyxy, "angles" in ranked.extras

@@ -58,6 +58,11 @@ def report_option(form: str, purpose: str) -> Callable[[Command], Command]:
     return click.option(f"--{form}", type=PATH, callback=check, help=purpose)
 
 
+def _unless_absent(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
+    """An empty list in a config file says that there are none."""
+    return None if context.get_parameter_source(str(option.name)) is ParameterSource.DEFAULT else values
+
+
 def _weights(context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     """A config file also serves the commands that are given the export, which needs no weights."""
     if path is None or context.get_parameter_source("weights") is not ParameterSource.DEFAULT_MAP:
@@ -127,7 +132,11 @@ suppression_options = _all_of(
         help="Let an anchor offer every class, not only its best.",
     ),
     click.option(
-        "--class-group", metavar="A,B", multiple=True, help="Let these classes compete. Repeatable."
+        "--class-group",
+        metavar="A,B",
+        multiple=True,
+        callback=_unless_absent,
+        help="Let these classes compete. Repeatable.",
     ),
     click.option("--diou-beta", type=float, help="The power of DIoU's distance penalty.  [default: 1]"),
     click.option("--sigma", type=float, help="The width of soft-gaussian's decay.  [default: 0.5]"),

@@ -83,7 +83,7 @@ def settle(
             f"but as {head.name} the output of '{model.label}' has {head.classes} classes",
             hint="--names with one name per class, or another --head",
         )
-    if request.class_group:
+    if request.class_group is not None:
         values["class_group"] = [
             class_indices(group, names, head.classes if head else None) for group in request.class_group
         ]

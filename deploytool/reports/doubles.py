@@ -61,7 +61,7 @@ def confusion_table(found: Diagnosis) -> Rows:
         "confused classes",
         "pairs",
         "in images",
-        *["images labelled with both in one place"] * bool(found.labels),
+        *["images where both are real"] * bool(found.labels),
     ]
     rows = (
         [" and ".join(each.names), each.pairs, each.images, each.labelled_together]
@@ -77,11 +77,11 @@ def label_rows(labels: LabelEvidence) -> Iterator[tuple[str, str]]:
         yield "", f"{counted(twice, 'object')} may be labelled twice, which trains a model to repeat itself"
     yield (
         "suppressed",
-        f"{counted(fates.duplicates, 'duplicate')}, {fates.background:,} on no object of their class, "
+        f"{counted(fates.duplicate, 'duplicate')}, {fates.background:,} on no object of their class, "
         f"and {fates.real:,} on real objects that were left without a box",
     )
-    share = fates.lost_objects / max(1, labels.objects)
-    yield "lost", f"{counted(fates.lost_objects, 'object')}, or {share:.1%} of recall"
+    lost = sum(map(len, labels.lost.values()))
+    yield "lost", f"{counted(lost, 'object')}, or {lost / max(1, labels.objects):.1%} of recall"
 
 
 def ceiling_table(labels: LabelEvidence) -> Rows:

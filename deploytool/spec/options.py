@@ -65,7 +65,7 @@ class Request(Frozen):
     preprocessing: Mapping[str, Any] = Field(default_factory=dict)
     input_shape: WantedShape | None = None
     weights: Path | None = None
-    class_group: tuple[str | tuple[str | int, ...], ...] = ()  # as written: names or indices
+    class_group: tuple[str | tuple[str | int, ...], ...] | None = None  # as written: names or indices
     suppression: Mapping[str, Any] = Field(default_factory=dict)
 
     @field_validator("anchors", mode="before")

@@ -69,7 +69,7 @@ class Suppression(Frozen):
     def refuse_idle(self, given: Container[str]) -> None:
         for name, reason in self.idle_fields().items():
             # Stating that something is off asks for no effect.
-            if name in given and getattr(self, name) is not False:
+            if name in given and getattr(self, name) is not False and getattr(self, name) != ():
                 raise InputError(
                     f"{flag(name)} has no effect {reason}",
                     hint="leave it out of the flags and of any --config",

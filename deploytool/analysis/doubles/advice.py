@@ -51,11 +51,7 @@ class Advisor:
             case "neighbours":
                 return _about_neighbours(pairs, on_two_objects)
             case "split" | "nested":
-                return "Their IoU is low, so no threshold that spares neighbours removes them. " + (
-                    "By the labels, most are real objects: leave them."
-                    if 2 * (on_two_objects or 0) > pairs
-                    else "A higher --conf drops the weaker ones."
-                )
+                return _about_nesting(pairs, on_two_objects)
             case "tiny":
                 return "Round only after NMS. --small-box and --small-box-iou give them their own threshold."
 
@@ -65,7 +61,7 @@ class Advisor:
             cure = "--nms hard" if softly or self.spec.nms == "none" else "a lower --iou"
             return f"Suppression leaves {surviving} of these pairs: try {cure}."
         return {
-            "raw": "The model has no NMS, which removes them all: deploytool export.",
+            "raw": "The model has no NMS. deploytool export adds one, which removes them all.",
             "export": "The model's NMS removes them all.",
             "final": "NMS is absent, or its IoU threshold is high: the one tried here removes them all.",
         }[self.kind]
@@ -96,10 +92,24 @@ def describe_strides(pair: StridePair) -> str:
     return f"within stride {low}" if low == high else f"strides {low} and {high}"
 
 
+def _about_nesting(pairs: int, on_two_objects: int | None) -> str:
+    share = (on_two_objects or 0) / max(1, pairs)
+    real = f" By the labels, {share:.0%} are two real objects." if on_two_objects else ""
+    real = " The inner box may be a real object behind the other." if on_two_objects is None else real
+    cure = "Leave them." if share > 0.5 else "A higher --conf drops the weaker of the others."
+    return f"Their IoU is low, so no threshold that spares neighbours removes them all.{real} {cure}"
+
+
 def _about_neighbours(pairs: int, on_two_objects: int | None) -> str:
-    if on_two_objects is not None and 2 * on_two_objects < pairs:
-        return "By the labels, few are two objects. The rest are badly placed boxes, for NMS to remove."
-    return "A lower --iou would destroy real objects. Let tune try a higher one, --nms diou and Soft-NMS."
+    cure = "which a lower --iou would destroy. Let tune try a higher one, --nms diou and Soft-NMS."
+    if on_two_objects is None:
+        return f"Unless --labels shows badly placed boxes, these are true neighbours, {cure}"
+    share = on_two_objects / max(1, pairs)
+    if share < 0.25:
+        return (
+            f"By the labels, only {share:.0%} are two objects. The rest are badly placed, for NMS to remove."
+        )
+    return f"By the labels, {share:.0%} are two objects, {cure}"
 
 
 def reading_of(overlaps: Sequence[int]) -> str:

@@ -56,7 +56,7 @@ def proposed_groups(
     confused = [
         each.classes
         for each in confusions
-        if each.images >= fewest and each.images > (each.labelled_together or 0)
+        if each.images >= fewest and each.images > 2 * (each.labelled_together or 0)
     ]
     groups = before = {kind: group for group in spec.class_group for kind in group}
     for pair in () if spec.agnostic else confused:

@@ -8,15 +8,13 @@ from typing_extensions import Unpack
 
 from deploytool.analysis.doubles.advice import IN_TRAINING, MEANINGS, Advisor, reading_of
 from deploytool.analysis.doubles.confusions import ConfusionTally, class_pairs, proposed_groups
-from deploytool.analysis.doubles.gallery import Gallery, Stage
-from deploytool.analysis.doubles.labelled import LabelTally
-from deploytool.analysis.doubles.results import BINS, Box, Diagnosis, Explained, Spread, histogram
+from deploytool.analysis.doubles.gallery import Gallery
+from deploytool.analysis.doubles.labelled import Judged, LabelTally
+from deploytool.analysis.doubles.results import BINS, Diagnosis, Explained, Spread, histogram
 from deploytool.analysis.doubles.sources import Seen, Source, from_model, from_results
 from deploytool.analysis.doubles.strides import StrideTally
-from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.geometry import Indices
-from deploytool.boxes.hits import NONE
-from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, find_pairs
+from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, Stage, find_pairs
 from deploytool.boxes.suppress import emitted, merge
 from deploytool.data.batches import Progress
 from deploytool.data.names import class_name
@@ -65,9 +63,8 @@ class _Tally:
         )
         self._images_with, self._on_two = np.zeros((2, len(CAUSES)), np.intp)
         self._strides, self._confusions, self._gallery = StrideTally(), ConfusionTally(), Gallery(self._name)
-        self._fit = LabelFit()
         self._labels = (
-            None if source.categories is None else LabelTally(source.categories, overlap, self._spec.iou)
+            None if source.categories is None else LabelTally(source.categories, self._spec.iou, self._name)
         )
 
     def add(self, seen: Seen) -> None:
@@ -89,27 +86,23 @@ class _Tally:
                 seen.output, seen.anchors, seen.boxes.boxes_xyxy, pairs.better[strong], pairs.worse[strong]
             )
         self._confusions.add(class_pairs(classes[pairs.better[confused]], classes[pairs.worse[confused]]))
-        self._gallery.add(seen, before, after, self._lost_objects(seen, before, kept, after))
+        self._gallery.add(seen, before, after, self._judged(seen, before, kept, after))
         self._images_with += _by_cause(pairs.causes) > 0
         self._capped += len(seen.boxes) == self._spec.max_candidates
         self._images += 1
 
-    def _lost_objects(self, seen: Seen, before: Stage, kept: Indices, after: Stage) -> list[Box]:
-        truth, categories = self._source.truth, self._source.categories
-        if not (truth and self._labels and categories is not None):
-            return []
-        objects = truth.objects(self._images, seen.placement.picture if seen.placement else None)
-        self._fit.add(before.boxes[:1], objects, categories)
-        judged = self._labels.add(objects, before.boxes, kept, after.boxes)
-        first, second = judged.targets[before.pairs.better], judged.targets[before.pairs.worse]
-        self._on_two += _by_cause(before.pairs.causes[(first != second) & (first != NONE) & (second != NONE)])
-        kinds = (int(np.argmax(categories == each)) for each in objects.categories[judged.lost])
-        boxes = objects.boxes_xyxy[judged.lost].round(2).tolist()
-        return [Box(tuple(box), self._name(kind), None) for box, kind in zip(boxes, kinds, strict=True)]
+    def _judged(self, seen: Seen, before: Stage, kept: Indices, after: Stage) -> Judged | None:
+        if not (self._source.truth and self._labels):
+            return None
+        objects = self._source.truth.objects(self._images, seen.placement.picture if seen.placement else None)
+        judged = self._labels.add(seen.file.name, objects, before, kept, after.boxes)
+        self._on_two += _by_cause(before.pairs.causes[judged.on_two_objects])
+        return judged
 
     def diagnosis(self) -> Diagnosis:
         source, labels = self._source, self._labels
-        self._fit.require(source.settings.names is not None, labels.recall if labels else 0)
+        if labels:
+            labels.require_fit(by_name=source.settings.names is not None)
         confusions = self._confusions.confusions(self._name, labels.together if labels else None)
         groups = proposed_groups(confusions, self._spec, source.settings.names)
         advisor = Advisor(source.kind, self._spec, self._strides.pairs(), groups, labelled=labels is not None)

@@ -1,34 +1,26 @@
 """The pairs and the images that are worth a look."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from deploytool.analysis.doubles.results import Box, Example, Scene
+from deploytool.analysis.doubles.labelled import Judged
+from deploytool.analysis.doubles.results import Box, Example, Fate, Scene
 from deploytool.analysis.doubles.sources import Seen
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, area
-from deploytool.boxes.pairs import CAUSES, NO_CAUSE, Cause, Pairs
+from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, Stage
+from deploytool.boxes.suppress import emitted
+from deploytool.spec.suppression import Suppression
 
 Score = TypeVar("Score", float, Floats)
+UNJUDGED = repeat(None)
 EXAMPLES, SCENES = 6, 6
 BOXES_IN_AN_EXAMPLE, BOXES_IN_A_SCENE = 4, 300
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """One image before or after suppression."""
-
-    boxes: Detections  # in the picture
-    pairs: Pairs
-
-    @property
-    def count(self) -> int:
-        return int((self.pairs.causes != NO_CAUSE).sum())
 
 
 class Gallery:
@@ -37,7 +29,8 @@ class Gallery:
         self.examples: dict[Cause, list[Example]] = defaultdict(list)
         self.scenes: list[Scene] = []
 
-    def add(self, seen: Seen, before: Stage, after: Stage, lost: Sequence[Box]) -> None:
+    def add(self, seen: Seen, before: Stage, after: Stage, judged: Judged | None) -> None:
+        lost, fates = (judged.lost, judged.fates) if judged else ((), UNJUDGED)
         image, path = seen.file.name, seen.file.path if seen.file.path != Path() else None
         for cause in CAUSES:
             stage = after if len(after.pairs.of(cause)) else before
@@ -54,7 +47,7 @@ class Gallery:
         if before.count or lost:
             paired = after.pairs.causes != NO_CAUSE
             doubled = np.union1d(after.pairs.better[paired], after.pairs.worse[paired])
-            shown = (self._boxes(each.boxes[:BOXES_IN_A_SCENE]) for each in (before, after))
+
             self.scenes.append(
                 Scene(
                     image,
@@ -63,10 +56,10 @@ class Gallery:
                     after.count,
                     len(before.boxes),
                     len(after.boxes),
-                    next(shown),
-                    next(shown),
+                    self._boxes(before.boxes[:BOXES_IN_A_SCENE], fates),
+                    self._boxes(after.boxes[:BOXES_IN_A_SCENE]),
                     tuple(doubled.tolist()),
-                    tuple(lost),
+                    lost,
                 )
             )
             self.scenes.sort(key=lambda each: (-each.surviving_pairs - len(each.lost), -each.pairs))
@@ -80,14 +73,23 @@ class Gallery:
         if cause == "split":
             outer = rows[int(area(stage.boxes.boxes_xyxy[rows]).argmax())]
             members = np.column_stack([pairs.better[own], pairs.worse[own]])
-            rows += np.setdiff1d(members[(members == outer).any(1)], rows).tolist()
-        return self._boxes(stage.boxes[rows[:BOXES_IN_AN_EXAMPLE]]), float(pairs.iou[best])
+            inner = np.setdiff1d(members[(members == outer).any(1)], [outer])
+            distinct, _ = emitted(stage.boxes[inner], Suppression(conf=0, iou=NEAR))
+            rows = [outer, *inner[distinct if len(distinct) > 1 else slice(None)].tolist()]
+        first = (pairs.better == min(rows[:2])) & (pairs.worse == max(rows[:2]))
+        return self._boxes(stage.boxes[rows[:BOXES_IN_AN_EXAMPLE]]), float(pairs.iou[first][0])
 
-    def _boxes(self, found: Detections) -> tuple[Box, ...]:
-        rows = zip(found.boxes_xyxy.tolist(), found.classes.tolist(), found.scores.tolist(), strict=True)
+    def _boxes(self, found: Detections, fates: Iterable[Fate | None] = UNJUDGED) -> tuple[Box, ...]:
+        rows = zip(
+            found.boxes_xyxy.tolist(),
+            found.classes.tolist(),
+            found.scores.tolist(),
+            fates,
+            strict=False,
+        )
         return tuple(
-            Box(tuple(round(each, 2) for each in box), self._name(kind), round(score, 4))
-            for box, kind, score in rows
+            Box(tuple(round(each, 2) for each in box), self._name(kind), round(score, 4), fate)
+            for box, kind, score, fate in rows
         )
 
 

@@ -1,16 +1,27 @@
 """What the labels say about the boxes, and about themselves."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from deploytool.analysis.doubles.confusions import ClassPair, class_pairs
-from deploytool.analysis.doubles.results import BINS, Ceiling, LabelEvidence, Suppressed, histogram
+from deploytool.analysis.doubles.results import (
+    BINS,
+    FATES,
+    Box,
+    Ceiling,
+    Fate,
+    LabelEvidence,
+    Suppressed,
+    histogram,
+)
+from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Doubles, Indices, blocks, iou
+from deploytool.boxes.geometry import Doubles, Indices, Mask, blocks, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects, find_hits
-from deploytool.boxes.pairs import NEAR, find_pairs
+from deploytool.boxes.pairs import CAUSES, NEAR, Stage, find_pairs
 
 CEILINGS = (0.3, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8)
 SAME_BOX = 0.9
@@ -18,38 +29,56 @@ SAME_BOX = 0.9
 
 @dataclass(frozen=True, eq=False)
 class Judged:
-    """One image."""
+    """One image, before suppression."""
 
-    targets: Indices  # for each box before suppression, the object of its class that it lies on, or NONE
-    lost: Indices  # objects
+    fates: Sequence[Fate]
+    lost: tuple[Box, ...]
+    on_two_objects: Mask  # for each pair
 
 
 class LabelTally:
-    def __init__(self, categories: Indices, overlap: float, threshold: float) -> None:
-        self._categories, self._overlap = categories, overlap
+    def __init__(self, categories: Indices, threshold: float, name: Callable[[int], str]) -> None:
+        self._categories, self._threshold, self._name = categories, threshold, name
         self._thresholds = sorted({*CEILINGS, threshold})
         self._objects = self._found = self._twice = 0
-        self._overlaps = np.zeros(BINS, np.intp)
+        self._overlaps, self._fates = np.zeros(BINS, np.intp), np.zeros(len(FATES), np.intp)
         self._unreachable = np.zeros((len(self._thresholds), 2), np.intp)
-        self._fates = np.zeros(4, np.intp)
         self._together: Counter[ClassPair] = Counter()
+        self._lost: dict[str, tuple[Box, ...]] = {}
+        self._fit = LabelFit()
 
-    def add(self, objects: Objects, before: Detections, kept: Indices, after: Detections) -> Judged:
-        """Of boxes in the picture. `kept` are the rows of `before` that suppression left."""
-        self._add_labels(objects)
-        targets = self._targets(before, objects)
+    def add(self, image: str, objects: Objects, before: Stage, kept: Indices, after: Detections) -> Judged:
+        """`kept` are the rows of `before` that suppression left."""
+        self._fit.add(before.boxes[:1], objects, self._categories)
+        targets = self._targets(before.boxes, objects)
         found = find_hits([after], [objects], self._categories, np.zeros(1, np.intp)).objects
+        is_kept = np.isin(np.arange(len(targets)), kept)
+        real = ~is_kept & (targets != NONE) & ~np.isin(targets, found)
+        fates = np.select(
+            [is_kept, targets == NONE, real],
+            list(map(FATES.index, ("kept", "background", "real"))),
+            FATES.index("duplicate"),
+        )
+        self._fates += np.bincount(fates, minlength=len(FATES))
         self._found += int((found != NONE).sum())
-        dropped = np.delete(targets, kept)
-        placed = dropped[dropped != NONE]
-        real = placed[~np.isin(placed, found)]
-        lost = np.unique(real)
-        self._fates += len(placed) - len(real), len(real), len(dropped) - len(placed), len(lost)
-        return Judged(targets, lost)
+        lost, witnesses = np.unique(targets[real], return_index=True)
+        named = zip(
+            objects.boxes_xyxy[lost].round(2).tolist(),
+            before.boxes.classes[real][witnesses].tolist(),
+            strict=True,
+        )
+        if boxes := tuple(Box(tuple(box), self._name(kind), None) for box, kind in named):
+            self._lost[image] = boxes
 
-    @property
-    def recall(self) -> float:
-        return self._found / max(1, self._objects)
+        first, second = targets[before.pairs.better], targets[before.pairs.worse]
+        on_two = (first != second) & (first != NONE) & (second != NONE)
+        both = on_two & (before.pairs.causes == CAUSES.index("class-confusion"))
+        stacked = class_pairs(objects.categories[first[both]], objects.categories[second[both]])
+        self._together.update({*stacked, *self._add_labels(objects)})
+        return Judged([FATES[each] for each in fates.tolist()], boxes, on_two)
+
+    def require_fit(self, by_name: bool) -> None:
+        self._fit.require(by_name, self._found / max(1, self._objects))
 
     def together(self, classes: ClassPair) -> int:
         low, high = sorted(self._categories[list(classes)].tolist())
@@ -62,7 +91,8 @@ class LabelTally:
             tuple(self._overlaps.tolist()),
             self._twice,
             tuple(Ceiling(threshold, *own) for threshold, own in zip(self._thresholds, shares, strict=True)),
-            Suppressed(*self._fates.tolist()),
+            Suppressed(*self._fates[1:].tolist()),
+            self._lost,
         )
 
     def _targets(self, boxes: Detections, objects: Objects) -> Indices:
@@ -73,23 +103,26 @@ class LabelTally:
             targets[block] = np.where(overlaps.max(1) >= THRESHOLDS[0], overlaps.argmax(1), NONE)
         return targets
 
-    def _add_labels(self, objects: Objects) -> None:
+    def _add_labels(self, objects: Objects) -> list[ClassPair]:
+        """Gives the categories whose objects would suppress each other if they competed."""
         real = ~objects.crowds & np.isin(objects.categories, self._categories)
         boxes, categories = objects.boxes_xyxy[real].astype(np.float32), objects.categories[real]
         pairs = find_pairs(
-            Detections(boxes, np.ones(len(boxes), np.float32), categories), self._overlap, self._thresholds[0]
+            Detections(boxes, np.ones(len(boxes), np.float32), categories),
+            self._thresholds[0],
+            self._threshold,
         )
         first, second = categories[pairs.better], categories[pairs.worse]
         alike = first == second
         self._objects += len(boxes)
         self._twice += int((alike & (pairs.iou > SAME_BOX)).sum())
         self._overlaps += histogram(pairs.iou[alike & (pairs.iou > NEAR)])
-        close = ~alike & (pairs.iou > self._overlap)
-        self._together.update(set(class_pairs(first[close], second[close])))
         for row, threshold in enumerate(self._thresholds):
             for column, compete in enumerate((alike, True)):
                 rivals = (pairs.iou > np.float32(threshold)) & compete
                 self._unreachable[row, column] += _fewest_lost(pairs.better[rivals], pairs.worse[rivals])
+        close = ~alike & (pairs.iou > self._threshold)
+        return class_pairs(first[close], second[close])
 
 
 def _fewest_lost(first: Indices, second: Indices) -> int:

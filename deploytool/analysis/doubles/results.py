@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from deploytool.spec.suppression import Suppression
 
 # What is examined: a raw head's candidates, those inside an export, or boxes that are already final.
 Kind = Literal["raw", "export", "final"]
+# A suppressed box lies on an object that has a box left, on one that has none, or on none of its class.
+Fate = Literal["kept", "duplicate", "real", "background"]
+FATES: tuple[Fate, ...] = get_args(Fate)
 BINS = 20  # of equal width, from 0 to 1
 
 
@@ -21,6 +24,7 @@ class Box:
     xyxy: tuple[float, ...]
     name: str
     score: float | None  # None for a label
+    fate: Fate | None = None  # in a scene, with labels
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Confusion:
     classes: tuple[int, int]
     pairs: int
     images: int
-    labelled_together: int | None  # images in which objects of both really lie on each other
+    labelled_together: int | None  # images in which they are two objects, one on the other
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,9 @@ class Ceiling:
 
 @dataclass(frozen=True)
 class Suppressed:
-    duplicates: int  # their object has a box that was kept
-    real: int  # their object has none
+    duplicate: int
+    real: int
     background: int
-    lost_objects: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class LabelEvidence:
     labelled_twice: int  # pairs of one category with all but the same box
     ceilings: tuple[Ceiling, ...]
     suppressed: Suppressed
+    lost: Mapping[str, tuple[Box, ...]]  # by image, the objects whose every box was suppressed
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Scene:
     before: tuple[Box, ...]  # the best of them
     after: tuple[Box, ...]
     doubled: tuple[int, ...]  # the places in `after` of the boxes that are still in a pair
-    lost: tuple[Box, ...]  # labelled objects whose every box was suppressed
+    lost: tuple[Box, ...]
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from deploytool.spec.suppression import Suppression
 def options_for_export(spec: Suppression, settings: Settings, request: Request) -> dict[str, Any]:
     """As keyword arguments."""
     options: dict[str, Any] = spec.in_effect()
-    if "class_group" in options:
-        options["class_group"] = [spelled(group, settings.names) for group in spec.class_group]
+    # Also when it is now empty, or --replace would keep the groups of the old contract.
+    if settings.suppression.class_group:
+        options["class_group"] = [spelled(group, settings.names) for group in options.get("class_group", ())]
     options |= {
         **settings.preprocess.options,
         "input_shape": [each for each in request.input_shape or () if each] or None,

@@ -91,7 +91,7 @@ def _modes(current: Suppression, head: Head) -> list[dict[str, Any]]:
 
 def _possible(current: Suppression, changes: Iterator[dict[str, Any]], head: Head) -> Iterator[Suppression]:
     for change in changes:
-        spec = Suppression(**{**dict(current), **change})
+        spec = Suppression(**Suppression(**{**dict(current), **change}).without_idle_merge().in_effect())
         with suppress(InputError):
             require_fit_for_head(spec, head)
-            yield spec.without_idle_merge()
+            yield spec
