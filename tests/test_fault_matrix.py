@@ -60,6 +60,12 @@ def halves(yolov5n, data, tmp_path_factory):
     return [recorded(yolov5n.with_suffix(".torchscript"), each, each, input_shape=[640]) for each in folders]
 
 
+@pytest.fixture(scope="module")
+def all_photos(yolov5n, data, tmp_path_factory):
+    """Within fp16's tolerances, a slightly lower IoU threshold shows on only three of them."""
+    return recorded(yolov5n, data / "coco", tmp_path_factory.mktemp("all"))
+
+
 @pytest.fixture
 def photos(halves, request):
     return halves[max(request.node.callspec.indices.values()) % 2]
@@ -102,11 +108,11 @@ def test_final_boxes_alone_name_the_cause_too(export, some_photos, name):
 
 
 @pytest.mark.parametrize("shift", [{"conf": 0.28}, {"conf": 0.22}, {"iou": 0.5}, {"iou": 0.4}], ids=str)
-def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, photos, shift, tmp_path):
+def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, all_photos, shift, tmp_path):
     ((name, value),) = shift.items()
-    candidate, _ = recorded(export(planted(**shift), HARD), photos[1], tmp_path)
+    candidate, _ = recorded(export(planted(**shift), HARD), all_photos[1], tmp_path)
     for precision in ("fp32", "fp16"):
-        (comparison,) = deploytool.verify(photos[0], candidate, precision=precision).comparisons
+        (comparison,) = deploytool.verify(all_photos[0], candidate, precision=precision).comparisons
         assert "boxes-differ" in [finding.code for finding in comparison.findings]
         assert [(cause.code, cause.value) for cause in comparison.diagnosis] == [
             ({"conf": "score-threshold", "iou": "iou-threshold"}[name], value)

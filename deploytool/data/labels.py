@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
@@ -44,6 +44,14 @@ class Labels(BaseModel):
     images: list[LabelledImage]
     categories: list[Category]
 
+    @field_validator("images", "categories")
+    @classmethod
+    def _distinct(cls, entries: list[Any]) -> list[Any]:
+        for id_, count in Counter(str(each.id) for each in entries).most_common(1):
+            if count > 1:
+                raise ValueError(f"should not give {count} entries the same id, {id_}")
+        return entries
+
     def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
         """By the path below the image folder, or else by the bare file name if that is unambiguous."""
         by_path: dict[str, list[CocoId]] = defaultdict(list)
@@ -71,8 +79,6 @@ class Labels(BaseModel):
         background = head.background if head else None
         classes = head.classes - (background is not None) if head else None
         ordered = sorted(self.categories, key=lambda category: id_order(category.id))
-        if len({str(category.id) for category in ordered}) < len(ordered):
-            raise InputError("the labels give two categories the same id", hint="an id of its own for each")
         own = [category.name.strip() for category in ordered]
         if names and own == list(names):
             return [category.id for category in ordered]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
@@ -75,7 +75,7 @@ class Suppression(Frozen):
                     hint="leave it out of the flags and of any --config",
                 )
 
-    def in_effect(self) -> dict[str, object]:
+    def in_effect(self) -> dict[str, Any]:
         """The settings worth showing: no idle ones, and no rare ones that are off."""
         off = {name for name in RARE if getattr(self, name) == Suppression.model_fields[name].default}
         return self.model_dump(exclude=off | set(self.idle_fields()))

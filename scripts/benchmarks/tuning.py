@@ -41,7 +41,7 @@ def side_by_side(model: Path, images: Path, labels: Path, folder: Path) -> list[
     ours, theirs, gap = [], 0.0, 0.0
     results = deploytool.tune(model, images, labels).results
     for place, each in enumerate(results):
-        exported = deploytool.export(model, folder / "out.onnx", **each.suppression.in_effect()).path  # type: ignore[call-overload]
+        exported = deploytool.export(model, folder / "out.onnx", **each.suppression.in_effect()).path
         start = time.perf_counter()
         gap = max(gap, abs(one_pass(exported, images, labels, folder / "results.json") - each.ap))
         theirs += time.perf_counter() - start
