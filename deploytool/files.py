@@ -1,8 +1,7 @@
-"""Reading and writing files, with errors that name them."""
+"""Reading files and checking paths, with errors that name them."""
 
 import hashlib
 import os
-import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,9 @@ from typing import BinaryIO
 from deploytool.errors import InputError
 
 PathLike = str | os.PathLike[str]
+LARGEST_TEXT_BYTES = 2**23  # of a config file, class names, a contract or one image's labels
+LARGEST_FILE_BYTES = 2**31  # of an image, a list of them, a dataset's labels, results or an ONNX file
+LARGEST_PIPE_BYTES = 2**28
 MODEL_SUFFIXES = (".onnx", ".engine", ".plan", ".trt", ".pt", ".pt2", ".pth", ".torchscript", ".safetensors")
 
 
@@ -23,21 +25,37 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read '{path}': {error.strerror}", hint="check the path") from error
 
 
-def read_bytes(path: Path, limit: int = -1, may_be_empty: bool = False) -> bytes:
+def read_start(path: Path) -> bytes:
+    """Enough to tell what kind of file it is."""
     with _reading(path) as file:
-        content = file.read(limit)
-    if not (content or may_be_empty):
+        return _as_saved(file.read(64), path)
+
+
+def read_bytes(path: Path, most: int, may_be_empty: bool = False) -> bytes:
+    with _reading(path) as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        content = b"" if size > most else file.read(size or min(most, LARGEST_PIPE_BYTES) + 1)
+    if size > most or (not size and len(content) > min(most, LARGEST_PIPE_BYTES)):
+        raise InputError(
+            f"'{path}' is over {most if size else len(content) - 1:,} bytes, the limit for its kind",
+            hint="check the path; split a dataset, or save a model with external data",
+        )
+    return content if may_be_empty and not content else _as_saved(content, path)
+
+
+def read_text(path: Path, most: int = LARGEST_TEXT_BYTES, may_be_empty: bool = False) -> str:
+    try:
+        return read_bytes(path, most, may_be_empty).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
+
+
+def _as_saved(content: bytes, path: Path) -> bytes:
+    if not content:
         raise InputError(f"'{path}' is empty", hint="save or download it again")
     if content.startswith(b"version https://git-lfs"):
         raise InputError(f"'{path}' is a Git LFS pointer, not the file itself", hint="git lfs pull")
     return content
-
-
-def read_text(path: Path, may_be_empty: bool = False) -> str:
-    try:
-        return read_bytes(path, may_be_empty=may_be_empty).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
 
 
 def sha256(paths: Iterable[Path]) -> str:
@@ -82,28 +100,3 @@ def require_writable(path: Path) -> None:
             f"cannot write '{path}': '{folder}' is not a folder that you may write in",
             hint="another path for -o",
         )
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    with staged(path) as file:
-        file.write(content)
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[BinaryIO]:
-    """Whatever happens, `path` holds either its old content or all of the new."""
-    try:
-        require_writable(path)
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".deploytool-{secrets.token_hex(8)}")
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write '{path}': {error.strerror}", hint="another path for -o") from error

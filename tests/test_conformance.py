@@ -1,6 +1,7 @@
 """Every method and option, on every target and in the GPU kernel, gives the reference's result."""
 
 from itertools import product
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -15,11 +16,12 @@ from deploytool.data.batches import stream
 from deploytool.data.images import find_images
 from deploytool.errors import InputError
 from deploytool.graph.select import HeadFacts
-from deploytool.graph.splice import TARGETS, postprocessing_alone
+from deploytool.graph.splice import postprocessing_alone
 from deploytool.heads.families import DECODINGS, YOLOV5
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.preprocess import PRESETS
 from deploytool.spec.suppression import Suppression
+from deploytool.spec.targets import Target
 from deploytool.spec.tolerances import LAST_BITS
 from tests.heads import METHODS, by_graph, by_reference, head_of, lay_out, raw_heads, single, specs
 
@@ -38,6 +40,7 @@ OPTIONS = [
     {"merge_iou": 0.25, "iou": 0.75},
 ]
 BEYOND_EFFICIENTNMS = {"class_group", "small_box", "pixel_offset"}
+TARGETS = get_args(Target)
 LOWERINGS = [*TARGETS, "kernel"]
 
 

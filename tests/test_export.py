@@ -274,7 +274,7 @@ def test_a_large_model_s_weights_wait_in_a_file_and_come_back_whole(raw, tmp_pat
 
     usual = deploytool.export(raw, tmp_path / "usual.onnx", **options)
     monkeypatch.setattr(weights, "LARGE_MODEL_BYTES", 0)
-    monkeypatch.setattr(weights, "SMALLEST_MOVED_BYTES", 1000)
+    monkeypatch.setattr(weights, "SMALLEST_OUTSIDE_BYTES", 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     large = deploytool.export(raw, tmp_path / "large.onnx", **options)
     assert weights_and_the_rest(large.path) == weights_and_the_rest(usual.path)

@@ -15,8 +15,9 @@ from deploytool.boxes.geometry import Doubles, Indices, area, iou
 from deploytool.boxes.ragged import run_starts
 from deploytool.data.labels import CocoId
 from deploytool.data.results import Result, distinct, places, read_results
+from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_suffix, write_atomically
+from deploytool.files import PathLike, refuse_to_overwrite, require_suffix
 from deploytool.spec.options import require_choice
 
 MOST_IN_A_GROUP = 20_000  # the work grows with its square

@@ -59,7 +59,11 @@ def try_out(detector: Detector, assumed: Preprocess, images: PathLike, progress:
     files = find_images(images)
     chosen = [files[index] for index in np.unique(np.linspace(0, len(files) - 1, MOST_IMAGES).astype(int))]
     canvases = [to_canvas(read_bgr(file.path), detector.size, assumed)[0] for file in chosen]
-    options = [] if detector.model.embedded else [_scaled_like(assumed, PRESETS[name]) for name in SCALINGS]
+    if bare := detector.model.takes_bare_pixels:
+        assumed = _scaled_like(assumed, PRESETS["yolo"])
+    options = (
+        [] if bare or detector.model.embedded else [_scaled_like(assumed, PRESETS[name]) for name in SCALINGS]
+    )
     options = [assumed, *(each for each in options if not _alike(each, assumed))]
     confidences: dict[Preprocess, Floats] = {}
 

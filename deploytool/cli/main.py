@@ -1,9 +1,12 @@
 """The entry point, and the exit statuses that pipelines rely on."""
 
-import gc
+import errno
+import io
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
@@ -14,12 +17,14 @@ from deploytool.cli.export import export
 from deploytool.cli.fuse import fuse
 from deploytool.cli.inspect import inspect
 from deploytool.cli.predict import predict
+from deploytool.cli.process import own_process
 from deploytool.cli.record import record
 from deploytool.cli.tune import tune
 from deploytool.cli.verify import verify
-from deploytool.errors import DeploytoolError, InputError, printable
+from deploytool.errors import CannotRunError, DeploytoolError, InputError, printable
 
 INTERNAL_ERROR, INTERRUPTED = 4, 130
+COMPLETION = "_DEPLOYTOOL_COMPLETE"
 
 
 @click.group(
@@ -50,25 +55,39 @@ def run(arguments: Sequence[str]) -> int:
         return status
     except click.exceptions.Exit as done:
         return done.exit_code
-    except click.ClickException as error:
-        error.show()
-        return InputError.exit_status
-    except DeploytoolError as error:
-        click.echo(f"error: {printable(str(error))}", err=True)
-        return error.exit_status
-    except KeyboardInterrupt:
-        click.echo("interrupted", err=True)
-        return INTERRUPTED
-    except BrokenPipeError:
-        return INTERNAL_ERROR
-    except Exception:
-        click.echo(f"{traceback.format_exc()}internal error: this is a bug in deploytool", err=True)
-        return INTERNAL_ERROR
+    except BaseException as error:  # a model's own code may even call sys.exit(0)
+        status, message = _explained(error)
+    with suppress(OSError):
+        click.echo(printable(message), err=True, nl=bool(message))
+    return status
+
+
+def _explained(error: BaseException) -> tuple[int, str]:
+    match error:
+        case click.ClickException():
+            shown = io.StringIO()
+            error.show(shown)
+            return InputError.exit_status, shown.getvalue().rstrip()
+        case DeploytoolError():
+            return error.exit_status, f"error: {error}"
+        case KeyboardInterrupt():
+            return INTERRUPTED, "interrupted"
+        case BrokenPipeError():
+            return INTERNAL_ERROR, ""
+        case MemoryError():
+            return (
+                CannotRunError.exit_status,
+                "error: out of memory\n  try: more of it, or a smaller batch or input",
+            )
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return (
+                InputError.exit_status,
+                f"error: cannot write: {error.strerror}\n  try: room for the output and in TMPDIR",
+            )
+    return INTERNAL_ERROR, f"{traceback.format_exc()}internal error: this is a bug in deploytool"
 
 
 def main() -> None:
-    # Most objects live to the end, and looking through them for garbage costs a tenth of an export.
-    gc.set_threshold(100_000)
-    status = run(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    if COMPLETION in os.environ:
+        cli.main(prog_name="deploytool", complete_var=COMPLETION)
+    own_process(lambda: run(sys.argv[1:]), on_a_crash=INTERNAL_ERROR)

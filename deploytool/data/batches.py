@@ -22,11 +22,14 @@ class Batch:
     files: Sequence[ImageFile]
     placements: Sequence[Placement]
     tensor: Floats  # [B,3,H,W]
+    preprocess: Preprocess
     digests: Sequence[str] = ()  # of each image's resized pixels, if they were asked for
 
     def only(self, index: int) -> "Batch":
         one = slice(index, index + 1)
-        return Batch(self.files[one], self.placements[one], self.tensor[one], self.digests[one])
+        return Batch(
+            self.files[one], self.placements[one], self.tensor[one], self.preprocess, self.digests[one]
+        )
 
 
 def stream(
@@ -47,7 +50,7 @@ def stream(
             write_tensor(cv2.split(canvas), preprocess, planes)
             placements.append(placement)
             digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
-        return Batch(chunk, placements, tensor, digests)
+        return Batch(chunk, placements, tensor, preprocess, digests)
 
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(prepare, 0)

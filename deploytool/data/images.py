@@ -1,18 +1,42 @@
 """Finding and reading image files."""
 
 import glob
+import io
 import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
+import imagesize
 import numpy as np
 
 from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
-from deploytool.files import PathLike, read_bytes
+from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, read_text
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".jpe",
+    ".mpo",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".jp2",
+    ".ppm",
+    ".pgm",
+)
+# Passing these over would shrink a sample unseen. OpenCV reads AVIF, but not its rotation.
+UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
+LIST_SUFFIXES = (".txt", ".lst")
+MOST_PIXELS = 2**28
 
 
 @dataclass(frozen=True)
@@ -22,29 +46,78 @@ class ImageFile:
 
 
 def find_images(where: PathLike) -> list[ImageFile]:
-    """The images in a folder and below it, a glob's matches, or one file. In order of name."""
-    root = Path(where)
-    if root.is_file():
-        return [ImageFile(root, root.name)]
-    if root.is_dir():
-        found = [root / name for name in glob.glob("**", root_dir=root, recursive=True)]  # noqa: PTH207
+    """Those in a folder and below it, a glob's matches, those of a list, or one file. In order of name."""
+    given = Path(where)
+    if given.is_dir():
+        images, root = _images_among([given]), given
+    elif given.is_file() and given.suffix.lower() not in LIST_SUFFIXES:
+        images, root = [given], given.parent
     else:
-        found = [Path(name) for name in glob.glob(str(root), recursive=True)]  # noqa: PTH207
-        if not found:
-            raise InputError(f"'{where}' does not exist", hint="--images with a folder, a file or a glob")
-        root = Path(os.path.commonpath([path.parent for path in found]))
-    images = sorted(path for path in found if path.suffix.lower() in SUFFIXES and not path.is_dir())
+        images = _listed(given) if given.is_file() else _images_among(_matches(given))
+        root = Path(os.path.commonpath([os.path.abspath(each.parent) for each in images] or ["."]))  # noqa: PTH100
     if not images:
-        raise InputError(f"no images in '{where}'", hint=f"--images with a folder of {', '.join(SUFFIXES)}")
-    return [ImageFile(path, path.relative_to(root).as_posix()) for path in images]
+        raise InputError(
+            f"no images in '{where}'", hint="--images with a folder of JPEG, PNG, WebP or TIFF files"
+        )
+    if other := next((path for path in images if path.suffix.lower() in UNREADABLE), None):
+        raise InputError(
+            f"'{other}' is in a format that is not read", hint="convert it to JPEG or PNG, or move it"
+        )
+    named = {Path(os.path.relpath(path, root)): path for path in images}
+    return [ImageFile(named[name], name.as_posix()) for name in sorted(named)]
+
+
+def _matches(pattern: Path) -> list[Path]:
+    if found := [Path(name) for name in glob.glob(os.path.expanduser(pattern), recursive=True)]:  # noqa: PTH207, PTH111
+        return found
+    raise InputError(f"'{pattern}' does not exist", hint="--images with a folder, a file, a list or a glob")
+
+
+def _images_among(paths: Iterable[Path]) -> list[Path]:
+    files = (file for path in paths for file in (_below(path) if path.is_dir() else [path]))
+    return [file for file in files if file.suffix.lower() in SUFFIXES + UNREADABLE]
+
+
+def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Without hidden files. A link may lead elsewhere, but not in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"cannot read '{folder}': {error.strerror}", hint="check its permissions") from error
+    for entry in entries:
+        yield from _below(Path(entry), (*above, real)) if os.path.isdir(entry) else [Path(entry)]  # noqa: PTH112
+
+
+def _listed(path: Path) -> list[Path]:
+    """A path on each line, from the list's own folder or else from the current one."""
+    lines = (line.strip().strip('"') for line in read_text(path, LARGEST_FILE_BYTES).splitlines())
+    names = [line.replace("\\", "/") for line in lines if line and not line.startswith("#")]
+    is_file = os.path.isfile  # which takes a line of any length
+    missing = {base: [name for name in names if not is_file(base / name)] for base in (path.parent, Path())}
+    base = min(missing, key=lambda each: len(missing[each]))
+    if missing[base]:
+        raise InputError(
+            f"'{path}' lists '{missing[base][0][:300]}', which is no file",
+            hint="paths from the list's own folder",
+        )
+    return [base / name for name in names]
 
 
 def read_bgr(path: Path) -> Pixels:
     """[H,W,3], turned as its EXIF tag says."""
-    try:
-        pixels = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_COLOR)
-    except cv2.error:
-        pixels = None
+    content, size, pixels = read_bytes(path, LARGEST_FILE_BYTES), (0, 0), None
+    with suppress(ValueError, struct.error):
+        size = imagesize.get(io.BytesIO(content))
+    if size[0] * size[1] > MOST_PIXELS:
+        raise InputError(
+            f"'{path}' is {size[0]}x{size[1]}, which is over {MOST_PIXELS:,} pixels", hint="cut it into tiles"
+        )
+    with suppress(cv2.error):
+        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
     if pixels is None:
-        raise InputError(f"'{path}' is damaged or not an image", hint="replace or remove the file")
+        raise InputError(
+            f"'{path}' is damaged, or not an image of 8 or 16 bits", hint="replace or remove the file"
+        )
     return np.asarray(pixels, np.uint8)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
-from deploytool.files import read_text
+from deploytool.files import LARGEST_FILE_BYTES, read_text
 from deploytool.spec.frozen import complaint_with_place
 from deploytool.spec.head import Head
 
@@ -127,7 +127,7 @@ def id_order(id_: CocoId) -> tuple[int, str]:
 
 def read_coco(path: Path, kind: type[SomeLabels]) -> SomeLabels:
     try:
-        return kind.model_validate_json(read_text(path))
+        return kind.model_validate_json(read_text(path, LARGEST_FILE_BYTES))
     except ValidationError as error:
         raise InputError(
             f"'{path}' is not a COCO labels file",

@@ -33,10 +33,15 @@ def tensor_of(bgr: Pixels, preprocess: Preprocess) -> Floats:
     return tensor
 
 
-def pixels_of(tensor: Floats, preprocess: Preprocess, order: ChannelOrder) -> Pixels:
-    """And back."""
+def as_bytes(tensor: Floats, preprocess: Preprocess) -> Pixels:
+    """Without its mean and std."""
     mean, std = np.array([preprocess.mean, preprocess.std], np.float32)[..., None, None]
-    planes = (tensor * std + mean).round().clip(0, 255).astype(np.uint8)
+    return np.asarray((tensor * std + mean).round().clip(0, 255), np.uint8)
+
+
+def pixels_of(tensor: Floats, preprocess: Preprocess, order: ChannelOrder) -> Pixels:
+    """From [B,3,H,W] back to [B,H,W,3]."""
+    planes = as_bytes(tensor, preprocess)
     return np.ascontiguousarray(
         planes[:, :: 1 if order == preprocess.channels else -1].transpose(TO_CHANNELS_LAST)
     )

@@ -12,7 +12,7 @@ from typing_extensions import NotRequired, TypedDict
 from deploytool.boxes.geometry import Doubles, Indices
 from deploytool.data.labels import Box, CocoId, id_order
 from deploytool.errors import InputError
-from deploytool.files import read_text
+from deploytool.files import LARGEST_FILE_BYTES, read_text
 from deploytool.spec.frozen import complaint_with_place
 
 
@@ -43,7 +43,9 @@ def is_results(path: Path) -> bool:
 
 def read_results(path: Path) -> Results:
     try:
-        rows = TypeAdapter(Annotated[list[_Row], Field(fail_fast=True)]).validate_json(read_text(path))
+        rows = TypeAdapter(Annotated[list[_Row], Field(fail_fast=True)]).validate_json(
+            read_text(path, LARGEST_FILE_BYTES)
+        )
     except ValidationError as error:
         raise InputError(
             f"'{path}' is not a COCO results file",

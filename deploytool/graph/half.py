@@ -7,6 +7,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from deploytool.errors import InputError
 from deploytool.graph.audit import precision_of
+from deploytool.graph.external import outside
 from deploytool.graph.flow import HAS_WEIGHTS, Flow
 from deploytool.graph.surgery import export_like, inlined
 from deploytool.spec.tensors import Precision
@@ -24,6 +25,11 @@ def in_precision(model: onnx.ModelProto, precision: Precision | None, label: str
         raise InputError(
             f"'{label}' is {own}, and --precision can only turn fp32 into fp16",
             hint="leave --precision out; for int8, quantise the network to Q/DQ nodes first",
+        )
+    if outside(model):
+        raise InputError(
+            f"'{label}' is over 2 GB, which --precision cannot convert",
+            hint="export it from its framework in half precision",
         )
     return _to_half(onnx.shape_inference.infer_shapes(inlined(model, ours_too=False)), label)
 

@@ -1,22 +1,25 @@
 """Reading ONNX files."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper
 
-from deploytool.errors import InputError, gist
-from deploytool.files import read_bytes
+from deploytool.errors import InputError
+from deploytool.files import LARGEST_FILE_BYTES, read_bytes
+from deploytool.graph.external import attach
 from deploytool.graph.opset import opset_of
 from deploytool.spec.tensors import TensorInfo
 
+MOST_OUTPUT_VALUES = 2**30
+
 
 def load_onnx(path: Path) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
-    """The model with its external data read in, and every file that it came from."""
+    """The model, and every file that it came from."""
     try:
-        model = onnx.load_model_from_string(read_bytes(path))
+        model = onnx.load_model_from_string(read_bytes(path, LARGEST_FILE_BYTES))
     except DecodeError:
         model = onnx.ModelProto()
     # A file cut between two fields still parses, and then lacks the opset, which follows the graph.
@@ -24,21 +27,13 @@ def load_onnx(path: Path) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
         raise InputError(
             f"'{path}' is cut short, or is not an ONNX model", hint="export or download it again"
         )
-    locations = {
-        entry.value
-        for tensor in model.graph.initializer
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    try:
-        external_data_helper.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise InputError(
-            f"cannot read the external data of '{path}'",
-            gist(error),
-            hint="put the whole data file beside the model, under the name it was saved with",
-        ) from error
-    return model, (path, *(path.parent / location for location in sorted(locations)))
+    for output in describe(model.graph.output):
+        if math.prod(size for size in output.shape if isinstance(size, int)) > MOST_OUTPUT_VALUES:
+            raise InputError(
+                f"the output {output} of '{path}' has over {MOST_OUTPUT_VALUES:,} values",
+                hint="a smaller batch or image",
+            )
+    return model, (path, *attach(model, path))
 
 
 def inputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:

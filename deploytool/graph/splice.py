@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 import numpy as np
 import onnx
@@ -19,21 +20,13 @@ from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
 from deploytool.graph.split_convs import split_convolutions
 from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
 from deploytool.graph.surgery import empty_model, export_like
-from deploytool.graph.targets import efficientnms, onnxruntime, plugin, portable, tensorrt
+from deploytool.graph.targets import onnxruntime
 from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import Head
 from deploytool.spec.metadata import for_packed_outputs
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import Target, require_expressible, require_fit_for_head, require_room
-from deploytool.spec.tensors import OutputForm
-
-TARGETS = {
-    "onnxruntime": onnxruntime.lower,
-    "tensorrt": tensorrt.lower,
-    "efficientnms": efficientnms.lower,
-    "portable": portable.lower,
-    "plugin": plugin.lower,
-}
+from deploytool.spec.tensors import OutputForm, channels_come_last
 
 
 @dataclass(frozen=True)
@@ -84,7 +77,11 @@ def splice(
     outputs = {each.name: Value(builder, each, np.dtype(each.dtype)) for each in graph.outputs}
 
     if head.needs_size and not facts.size:
-        size = Value(builder, image, np.dtype(image.dtype)).shape().pick([3, 2], axis=0)
+        size = (
+            Value(builder, image, np.dtype(image.dtype))
+            .shape()
+            .pick([2, 1] if channels_come_last(image.shape or ()) else [3, 2], axis=0)
+        )
         size.tensor.name, facts = IMAGE_SIZE, replace(facts, image=size)
     if plan:
         (channels, index), moved = sparse_head(
@@ -97,7 +94,7 @@ def splice(
         )
     else:
         raw, moved = _table(outputs, facts), None
-        packed = TARGETS[target](raw, facts, spec)
+        packed = import_module(f"deploytool.graph.targets.{target}").lower(raw, facts, spec)
     prototypes = outputs[head.prototypes] if head.prototypes else None
     results = in_form(form, packed, prototypes, head, spec, _batch_size(image))
 

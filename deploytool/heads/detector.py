@@ -40,7 +40,7 @@ class RawHead:
 def not_for_images(model: Model) -> InputError:
     return InputError(
         f"cannot feed images to '{model.label}', whose input is {model.input}",
-        hint="a model that takes a float tensor [B,3,H,W]",
+        hint="a model that takes [B,3,H,W] or [B,H,W,3], as floats or uint8",
     )
 
 

@@ -23,7 +23,7 @@ MOST_INPUT_VALUES = 2**29  # a batch of 32 at 2048 pixels square is three quarte
 class InputShape:
     dims: tuple[int, ...]
     origin: str
-    is_image: bool  # floating point, [B,3,H,W]
+    is_image: bool  # three channels of floats or of uint8, before or after the image's axes
     given_batch: int | None
 
     @property
@@ -36,7 +36,7 @@ def choose_shape(model: Model, wanted: Sequence[int | None] | None) -> InputShap
     declared = model.image_shape or (1, 3, "height", "width")
     is_image = (
         len(declared) == 4
-        and (model.input.dtype.startswith("float") or bool(model.embedded))
+        and (model.input.dtype.startswith("float") or model.input.dtype == "uint8")
         and _fits(declared[1], 3)
     )
     if wanted:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from deploytool.boxes.reasons import Reason
 from deploytool.heads.settings import Settings
-from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.catalogue import Runtime
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import Tolerances
 

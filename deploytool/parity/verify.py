@@ -18,7 +18,7 @@ from deploytool.parity.results import Verdict
 from deploytool.parity.trial import Trial, run_of
 from deploytool.runs.opening import batches_for, images_of, open_subjects
 from deploytool.runs.subject import Subject, sound
-from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.catalogue import RUNTIMES, Runtime
 from deploytool.spec.options import Options, parse_options, require_choice
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
@@ -106,7 +106,7 @@ def _ap_drop(labels: PathLike | None, given: float | None) -> float:
 def _require_runtimes(subjects: Sequence[Subject], required: Sequence[Runtime]) -> tuple[Runtime, ...]:
     runtimes = tuple(dict.fromkeys(each.facts.runtime for each in subjects))
     for runtime in required:
-        require_choice("require", runtime, get_args(Runtime))
+        require_choice("require", runtime, list(RUNTIMES))
         # TensorRT-RTX is another product, and ONNX Runtime gives TensorRT only a part of the graph.
         if not any(runtime in (ran, ran.removesuffix("-cuda").removesuffix("-tensorrt")) for ran in runtimes):
             raise CannotRunError(

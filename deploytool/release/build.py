@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import get_args
 
 from deploytool.data.batches import Progress
+from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
-from deploytool.files import PathLike, read_bytes, refuse_to_overwrite, require_writable, write_atomically
+from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, refuse_to_overwrite, require_writable
 from deploytool.graph.strip import postprocessing_of, without_postprocessing
 from deploytool.heads.asked import Asked
 from deploytool.heads.probe import choose_shape, photo_like
@@ -76,7 +77,7 @@ def build(
     require_builder(backend, "build")
 
     graph, start = prepared.graph, time.perf_counter()
-    earlier = read_bytes(cache) if cache and cache.exists() and cache.stat().st_size else b""
+    earlier = read_bytes(cache, LARGEST_FILE_BYTES, may_be_empty=True) if cache and cache.exists() else b""
     capabilities = tuple(dict.fromkeys(map(str, compute_capability)))
     compiled = compile_engine(graph, backend, profile, capabilities, earlier if cache else None, progress)
     nms = _nms_of(graph, profile)
@@ -93,8 +94,9 @@ def build(
         nms_settings=dict(nms.settings),
         metadata=dict(graph.metadata),
     )
-    write_atomically(path, compiled.engine)
-    write_atomically(contract_path(path), engine.model_dump_json(indent=2).encode())
+    with Drafts() as drafts:
+        drafts.write(path, compiled.engine)
+        drafts.write(contract_path(path), engine.model_dump_json(indent=2).encode())
     return Build(
         source=source.label,
         path=path,

@@ -9,17 +9,20 @@ from typing import Literal, get_args, overload
 from typing_extensions import Unpack
 
 from deploytool.data.names import names_files
+from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, staged, write_atomically
+from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256
 from deploytool.graph.audit import precision_of
 from deploytool.graph.builder import LOWEST_OPSET
+from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
+from deploytool.graph.save import save_onnx
 from deploytool.graph.sparse.rewrite import Moved
-from deploytool.graph.weights import is_large, weights_folder, write_whole
+from deploytool.graph.weights import is_large, weights_folder
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
 from deploytool.heads.probe import InputShape, choose_shape
@@ -44,7 +47,6 @@ from deploytool.spec.preprocess import ChannelOrder
 from deploytool.spec.targets import Target
 from deploytool.spec.tensors import OutputForm, Precision
 
-LARGEST_MODEL_BYTES = 2_000_000_000  # one ONNX file cannot hold much more
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
@@ -182,7 +184,8 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
             f"'{model}' is an engine, which holds no graph", hint="the model that it was built from"
         )
     (source,) = open_models([model], request)
-    refuse_to_overwrite([path], [*source.files, *names_files(request.names)])
+    refuse_to_overwrite([path], [*source.files, *source.imported, *names_files(request.names)])
+    require_writable(path)
     _refuse_large(source)
     return source
 
@@ -210,14 +213,15 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
 
     inputs, outputs = inputs_of(spliced.model), describe(spliced.model.graph.output)
     opset = opset_of(spliced.model)
-    with staged(path) as file:
-        write_whole(spliced.model, file)
-    if form.triton_config:
-        write_atomically(form.triton_config, triton_config(inputs, outputs, contract).encode())
+    with Drafts() as drafts:
+        data = save_onnx(spliced.model, path, drafts)
+        if form.triton_config:
+            drafts.write(form.triton_config, triton_config(inputs, outputs, contract).encode())
 
     return Export(
         source=source.label,
         path=path,
+        data_file=data,
         opset=opset,
         precision=precision_of(Flow(network)),
         input=next(each for each in inputs if each.name == converted.input.name),
@@ -246,6 +250,11 @@ def _contract(raw: _Network, head: Head, settings: Settings, form: Form) -> Cont
     embedded = earlier and earlier.embedded_input if form.embed_preprocess is None else form.embed_preprocess
     if embedded and not raw.shape.is_image:
         raise not_for_images(raw.converted)
+    if embedded and (raw.converted.is_channels_last or raw.converted.takes_bare_pixels):
+        raise InputError(
+            f"--embed-preprocess is for a float input of [B,3,H,W], not {raw.converted.input}",
+            hint="leave it out",
+        )
     return Contract(
         target=form.target or (earlier.target if earlier else "onnxruntime"),
         head=head,
@@ -298,8 +307,8 @@ def _refuse_other_batch(source: Model, shape: InputShape) -> None:
 
 def _refuse_large(source: Model) -> None:
     size = sum(file.stat().st_size for file in source.files)
-    if size > LARGEST_MODEL_BYTES:
+    if size > ONE_FILE_BYTES and not isinstance(source, OnnxModel):
         raise InputError(
-            f"'{source.label}' is {size / 1e9:.1f} GB, and export writes one file of up to 2 GB",
-            hint="the model in half precision",
+            f"'{source.label}' is {size / 1e9:.1f} GB, and PyTorch models are converted up to 2 GB",
+            hint="torch.onnx.export with external data, then export that file",
         )

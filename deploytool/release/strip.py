@@ -5,9 +5,10 @@ from pathlib import Path
 
 import onnx
 
+from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import write_atomically
 from deploytool.graph.opset import opset_of
+from deploytool.graph.save import save_onnx
 from deploytool.heads.probe import InputShape
 from deploytool.heads.recognise import Reading
 from deploytool.release.recovery import Recovered, Removal
@@ -42,11 +43,14 @@ def write_raw_head(
     names = None if settings.origins.get("names") == "metadata" else settings.names
     notes = as_notes(names, shape.size if shape.origin in ("given", "contract") else None)
     onnx.helper.set_model_props(model.proto, {**model.metadata, **notes})
-    write_atomically(path, model.proto.SerializeToString(deterministic=True))
+    opset = opset_of(model.proto)
+    with Drafts() as drafts:
+        data = save_onnx(model.proto, path, drafts)
     return Stripped(
         source=label,
         path=path,
-        opset=opset_of(model.proto),
+        opset=opset,
+        data_file=data,
         precision=model.precision,
         input=model.input,
         outputs=model.outputs,

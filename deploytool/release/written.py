@@ -10,6 +10,7 @@ from deploytool.spec.tensors import Precision, TensorInfo
 class Written:
     source: str
     path: Path
+    data_file: Path | None  # for weights that one file cannot hold
     opset: int
     precision: Precision
     input: TensorInfo

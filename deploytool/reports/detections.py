@@ -10,8 +10,9 @@ import numpy as np
 from deploytool.analysis.prediction import ImagePrediction, Predictions
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import outlines
+from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, spare_models, write_atomically
+from deploytool.files import PathLike, refuse_to_overwrite, spare_models
 from deploytool.reports.pictures import picture
 from deploytool.spec.options import require_choice
 
@@ -33,10 +34,11 @@ def save_predictions(predictions: Predictions, output: PathLike, format: Format 
     ]
     refuse_to_overwrite(paths, inputs)
     _refuse_collisions(paths, predictions)
-    for path, image in zip(paths, predictions.images, strict=True):
-        write_atomically(
-            path, _yolo(image).encode() if format == "yolo" else picture(image, predictions.class_name)
-        )
+    with Drafts() as drafts:
+        for path, image in zip(paths, predictions.images, strict=True):
+            drafts.write(
+                path, _yolo(image).encode() if format == "yolo" else picture(image, predictions.class_name)
+            )
 
 
 def to_coco(predictions: Predictions) -> str:

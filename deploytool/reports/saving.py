@@ -4,8 +4,9 @@ from pathlib import Path
 
 from deploytool.analysis.doubles.results import Diagnosis
 from deploytool.analysis.tuning.results import Tuning
+from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, require_suffix, write_atomically
+from deploytool.files import PathLike, require_suffix
 from deploytool.parity.results import Verdict
 
 # No input has one of these, so a report cannot overwrite an input.
@@ -24,10 +25,11 @@ def save_reports(
     markdown: PathLike | None = None,
 ) -> None:
     """A page reads the worst images again, to embed them. Only `verify` has the other forms."""
-    for form, path in (("junit", junit), ("markdown", markdown), ("html", html)):
-        if path:
-            require_report_path(form, Path(path))
-            write_atomically(Path(path), _rendered(verdict, form).encode())
+    with Drafts() as drafts:
+        for form, path in (("junit", junit), ("markdown", markdown), ("html", html)):
+            if path:
+                require_report_path(form, Path(path))
+                drafts.write(Path(path), _rendered(verdict, form).encode())
 
 
 def _rendered(result: Verdict | Diagnosis | Tuning, form: str) -> str:

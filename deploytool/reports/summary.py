@@ -5,20 +5,11 @@ from collections.abc import Iterator
 from deploytool.boxes.reasons import Reason
 from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDifference, Run, Verdict
 from deploytool.reports.text import Rows, number
-from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.catalogue import title_of
 from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.tolerances import TOLERANCES
 
 IMAGES_LISTED = 5
-RUNTIME_NAMES: dict[Runtime, str] = {
-    "pytorch": "PyTorch",
-    "pytorch-cuda": "PyTorch (CUDA)",
-    "onnxruntime": "ONNX Runtime",
-    "onnxruntime-cuda": "ONNX Runtime (CUDA provider)",
-    "onnxruntime-tensorrt": "ONNX Runtime (TensorRT provider)",
-    "tensorrt": "TensorRT",
-    "tensorrt-rtx": "TensorRT-RTX",
-}
 REASONS: dict[Reason, str] = {
     "score-threshold": "on the score threshold",
     "iou-threshold": "on the IoU threshold",
@@ -39,7 +30,7 @@ OBSERVATIONS = {
 
 
 def headline(verdict: Verdict) -> str:
-    ran = " and ".join(RUNTIME_NAMES[runtime] for runtime in verdict.runtimes)
+    ran = " and ".join(title_of(runtime) for runtime in verdict.runtimes)
     if any(run.emulated for run in (verdict.reference, *(each.candidate for each in verdict.comparisons))):
         ran += EMULATED
     if verdict.passed:
@@ -59,7 +50,7 @@ def setup(verdict: Verdict) -> list[tuple[str, str]]:
 def describe_run(run: Run) -> str:
     recorded = f", a recording of {run.recorded_from}" if run.recorded_from else ""
     return (
-        f"{run.model}{recorded} on {RUNTIME_NAMES[run.runtime]} {run.runtime_version}"
+        f"{run.model}{recorded} on {title_of(run.runtime)} {run.runtime_version}"
         + EMULATED * run.emulated
         + " (that model was not found, so it may have changed since)" * (not run.known_current)
     )

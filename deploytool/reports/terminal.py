@@ -150,6 +150,7 @@ def _moved(moved: "Moved") -> str:
 def _written_rows(done: "Written", kind: str) -> list[Row]:
     return [
         ("wrote", f"{done.path} ({kind}, opset {done.opset}, {done.precision})"),
+        *([("also wrote", f"{done.data_file}, which must stay beside it")] if done.data_file else []),
         ("input", done.input),
         ("outputs", "\n".join(map(str, done.outputs))),
     ]

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from deploytool.parity.results import Verdict
 from deploytool.reports import summary
 from deploytool.reports.text import facts, plain, table
+from deploytool.runtimes.catalogue import title_of
 
 if TYPE_CHECKING:
     from deploytool.runs.record import Recorded
@@ -36,7 +37,7 @@ def record_report(done: "Recorded") -> Iterator[RenderableType]:
         ("wrote", f"{done.path} ({done.file_bytes / 1e3:,.0f} KB)"),
         (
             "model",
-            f"{model.label} on {summary.RUNTIME_NAMES[model.runtime]} {model.runtime_version}"
+            f"{model.label} on {title_of(model.runtime)} {model.runtime_version}"
             + summary.EMULATED * model.emulated,
         ),
         ("images", f"{done.images}, at {height}x{width}"),

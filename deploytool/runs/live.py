@@ -8,7 +8,7 @@ import numpy as np
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.data.batches import Batch
-from deploytool.data.pixels import blank_tensor
+from deploytool.data.pixels import as_bytes, blank_tensor
 from deploytool.errors import InputError
 from deploytool.files import sha256
 from deploytool.graph.strip import sparse_head_in, without_postprocessing
@@ -53,21 +53,23 @@ class Live(Subject):
         )
 
     def run(self, batch: Batch) -> Sequence[Output]:
-        return self._run(batch.tensor)
+        return self._run(batch.tensor, batch.preprocess)
 
     def on_blank(self, preprocess: Preprocess) -> Output:
-        return self._run(blank_tensor(self.facts.input_size, preprocess)[None])[0]
+        return self._run(blank_tensor(self.facts.input_size, preprocess)[None], preprocess)[0]
 
     def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
         size = self._largest_batch()
         if size == 1:
             return {}
         beside_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), image.tensor[0]])
-        copies = self._run(np.repeat(image.tensor, size, axis=0), size)
+        copies = self._run(np.repeat(image.tensor, size, axis=0), preprocess, size)
         placed = {f"at position {place + 1} of {size}": output for place, output in enumerate(copies)}
-        placed["after a blank image"] = self._run(beside_blank, size)[1]
+        placed["after a blank image"] = self._run(beside_blank, preprocess, size)[1]
         # A fixed batch is filled up with copies, so one image is never alone in it.
-        return placed if self._model.fixed_batch else {ALONE: self._run(image.tensor)[0], **placed}
+        return (
+            placed if self._model.fixed_batch else {ALONE: self._run(image.tensor, preprocess)[0], **placed}
+        )
 
     def on_each_path(self, image: Batch) -> Placed:
         model = self._model
@@ -80,7 +82,7 @@ class Live(Subject):
         steered = Steered(model.label, model.proto)
         detector, outputs = Detector(replace(self._detector.survey, model=steered)), {}
         for name, steered.sparse in (("sparse", True), ("dense", False)):
-            outputs[name] = _outputs_or_crashes(detector, image.tensor)[0]
+            outputs[name] = _outputs_or_crashes(detector, image.tensor, image.preprocess)[0]
         return outputs
 
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
@@ -106,8 +108,8 @@ class Live(Subject):
         except InputError:
             return None
 
-    def _run(self, tensor: Floats, batch_size: int | None = None) -> Sequence[Output]:
-        return _outputs_or_crashes(self._detector, tensor, batch_size)
+    def _run(self, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None) -> Sequence[Output]:
+        return _outputs_or_crashes(self._detector, tensor, preprocess, batch_size)
 
     def _largest_batch(self) -> int:
         model, usual = self._model, self.facts.batch_size
@@ -120,8 +122,10 @@ class Live(Subject):
 
 
 def _outputs_or_crashes(
-    detector: Detector, tensor: Floats, batch_size: int | None = None
+    detector: Detector, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None
 ) -> Sequence[Output]:
+    if detector.model.takes_bare_pixels:
+        tensor = np.divide(as_bytes(tensor, preprocess), 255, dtype=np.float32)
     try:
         return detector.run(tensor, batch_size)
     except InputError as error:

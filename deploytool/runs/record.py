@@ -14,8 +14,9 @@ from deploytool.boxes.outputs import FinalBoxes, sampled
 from deploytool.data.batches import Batch, Progress, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
+from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_models, staged
+from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_models
 from deploytool.heads.settings import settle
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
@@ -69,7 +70,7 @@ def record(
     )
     preprocess = settings.preprocess
 
-    with staged(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with Drafts() as drafts, drafts.open(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(archive, subject, settings.suppression)
         for batch in stream(files, facts.input_size, preprocess, facts.batch_size, progress, hashed=True):
             writer.add(batch)

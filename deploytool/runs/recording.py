@@ -104,6 +104,7 @@ class Recording(Subject):
                 [ImageFile(Path(), image.name)],
                 [placement],
                 np.empty((1, 0), np.float32),
+                self.manifest.preprocess,
                 [image.tensor_sha256],
             )
 

@@ -11,7 +11,7 @@ from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.errors import InputError
-from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.catalogue import Runtime
 from deploytool.spec.contract import Side, read_contract
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.head import Head

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from deploytool.errors import InputError
-from deploytool.files import read_bytes
+from deploytool.files import read_start
 from deploytool.runtimes.pytorch import TorchModel, foreign_code
 from deploytool.spec.metadata import as_notes, names_in_order
 
@@ -74,7 +74,7 @@ def _import(location: str) -> ModuleType:
             sys.path.insert(0, str(folder))
     if path.suffix != ".py":
         return importlib.import_module(location)
-    read_bytes(path, 64)
+    read_start(path)
     spec = importlib.util.spec_from_file_location(f"deploytool_factory_{path.stem}", path)
     assert spec
     assert spec.loader
@@ -84,7 +84,7 @@ def _import(location: str) -> ModuleType:
 
 
 def _load_weights(module: torch.nn.Module, path: Path) -> None:
-    read_bytes(path, 64)
+    read_start(path)
     with foreign_code(f"cannot read the weights in '{path}'", hint="torch.save(model.state_dict(), FILE)"):
         state = _read_state(path)
     for prefix in WRAPPER_PREFIXES:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,25 +14,25 @@ from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.companions import COMPANIONS, companion
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import Outputs
-from deploytool.data.pixels import pixels_of
+from deploytool.data.pixels import as_bytes, pixels_of
 from deploytool.errors import InputError
 from deploytool.graph.flow import Flow
+from deploytool.runtimes.catalogue import Runtime
 from deploytool.spec.contract import Contract, read_contract
 from deploytool.spec.engine import EngineContract, Profile
 from deploytool.spec.head import Head
+from deploytool.spec.preprocess import PRESETS
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.tensors import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Precision, Shape, TensorInfo
+from deploytool.spec.tensors import (
+    TO_CHANNELS_FIRST,
+    TO_CHANNELS_LAST,
+    Precision,
+    Shape,
+    TensorInfo,
+    channels_come_last,
+)
 
 T = TypeVar("T")
-Runtime = Literal[
-    "pytorch",
-    "pytorch-cuda",
-    "onnxruntime",
-    "onnxruntime-cuda",
-    "onnxruntime-tensorrt",
-    "tensorrt",
-    "tensorrt-rtx",
-]
 
 
 @dataclass(eq=False)
@@ -69,12 +69,21 @@ class Model(ABC):
         contract = read_contract(self.metadata, self.label) if self.input.dtype == "uint8" else None
         return contract if contract and contract.embedded_input and len(self.input.shape) == 4 else None
 
+    @property
+    def is_channels_last(self) -> bool:
+        return channels_come_last(self.input.shape)
+
+    @property
+    def takes_bare_pixels(self) -> bool:
+        """Whole ones, which it normalises in a way of its own. Its tensors are given from 0 to 1."""
+        return self.input.dtype == "uint8" and self.image_shape[1:2] == (3,) and not self.embedded
+
     def channels_first(self, dims: Sequence[T]) -> tuple[T, ...]:
         """From the order of its own input's axes to the one that everything else here is in."""
-        return tuple(dims[axis] for axis in TO_CHANNELS_FIRST) if self.embedded else tuple(dims)
+        return tuple(dims[axis] for axis in TO_CHANNELS_FIRST) if self.is_channels_last else tuple(dims)
 
     def in_own_order(self, profile: Profile) -> Profile:
-        if not self.embedded:
+        if not self.is_channels_last:
             return profile
         return Profile(**{bound: tuple(dims[axis] for axis in TO_CHANNELS_LAST) for bound, dims in profile})
 
@@ -84,9 +93,13 @@ class Model(ABC):
 
     def feed(self, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Its inputs by name, the image first, for a preprocessed tensor."""
-        image, own = self.input, tensor
+        image = self.input
+        own: NDArray[Any]
         if (contract := self.embedded) and contract.embedded_input:
             own = pixels_of(tensor, contract.preprocess, contract.embedded_input)
+        else:
+            own = as_bytes(tensor, PRESETS["yolo"]) if self.takes_bare_pixels else tensor
+            own = own.transpose(TO_CHANNELS_LAST) if self.is_channels_last else own
         others = {
             each.name: companion(each.name, each.shape, np.array(tensor.shape), NUMPY).astype(
                 each.dtype, order="C"
@@ -94,7 +107,7 @@ class Model(ABC):
             for each in self.inputs
             if each is not image
         }
-        return {image.name: own.astype(image.dtype, copy=False), **others}
+        return {image.name: own.astype(image.dtype, order="C", copy=False), **others}
 
     @property
     def fixed_batch(self) -> int | None:

@@ -15,10 +15,12 @@ from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist,
 from deploytool.graph import weights
 from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
+from deploytool.graph.external import for_a_runtime
 from deploytool.graph.flow import Flow
 from deploytool.graph.load import describe, inputs_of, load_onnx
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.targets.efficientnms import OPERATOR
+from deploytool.runtimes.catalogue import Source
 from deploytool.runtimes.model import Model
 from deploytool.spec.tensors import Precision, bracketed
 
@@ -92,7 +94,7 @@ class OnnxModel(Model):
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
         options = session_options()
-        content = self._content()
+        content = self._content(options)
         try:
             return self._start(content, options)
         except DeploytoolError:
@@ -100,15 +102,17 @@ class OnnxModel(Model):
         except Exception as error:
             raise self._load_error(error) from error
 
-    def _content(self) -> str | bytes:
+    def _content(self, options: onnxruntime.SessionOptions) -> str | bytes:
         if not self.emulated:
-            return str(self._path) if self._path else self.proto.SerializeToString()
+            # ONNX Runtime takes no path that is not UTF-8, and no data file that is a link.
+            plain = self._path and str(self._path).isprintable() and len(self.files) == 1
+            return str(self._path) if plain else _serialised(self.proto, options)
         if not self._allow_emulated:
             raise CannotRunError(
                 f"'{self.label}' holds {OPERATOR}, which only TensorRT runs",
                 hint=f"trt:{self.files[0]} on a GPU, or --allow-emulated to have standard operators stand in",
             )
-        return bytes(emulated(self.proto).SerializeToString())
+        return _serialised(emulated(self.proto), options)
 
     def _start(
         self, content: str | bytes, options: onnxruntime.SessionOptions
@@ -141,7 +145,7 @@ def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) ->
     options.enable_cpu_mem_arena = options.enable_mem_reuse = False  # reuse trusts stale shape annotations
     try:
         session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            _serialised(proto, options), options, providers=["CPUExecutionProvider"]
         )
         return dict(zip((each.name for each in proto.graph.output), session.run(None, feed), strict=True))
     except Exception as error:
@@ -150,13 +154,23 @@ def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) ->
         ) from error
 
 
+def open_onnx_file(source: Source) -> OnnxModel:
+    return OnnxModel.load(Path(source.name), source.allow_emulated)
+
+
+def _serialised(proto: onnx.ModelProto, options: onnxruntime.SessionOptions) -> bytes:
+    content, folder = for_a_runtime(proto)
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return content
+
+
 def session_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     # Threads left spinning after a run would take cores from the runtime that goes next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if folder := weights.folder.get():
+    if weights.folder.get():
         weights.give_memory_back()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         options.enable_cpu_mem_arena = False  # any output would keep the whole arena alive
     return options

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import CannotRunError, gist
 from deploytool.graph.load import load_onnx
-from deploytool.runtimes.model import Runtime
+from deploytool.runtimes.catalogue import Runtime, Source
 from deploytool.runtimes.ort import OnnxModel
 
 Provider = tuple[str, dict[str, str]]
@@ -28,8 +28,9 @@ INSTALL = "pip uninstall onnxruntime, then pip install onnxruntime-gpu with the 
 
 
 class OnnxModelOnGpu(OnnxModel):
-    def __init__(self, label: str, path: Path, runtime: Runtime, allow_emulated: bool) -> None:
-        super().__init__(label, *load_onnx(path), path, allow_emulated)
+    def __init__(self, source: Source) -> None:
+        label, path, runtime = source.label, Path(source.name), str(source.runtime)
+        super().__init__(label, *load_onnx(path), path, source.allow_emulated)
         self.runtime, self._wanted = runtime, PROVIDERS[runtime][0][0]
         if self._wanted not in onnxruntime.get_available_providers():
             raise CannotRunError(

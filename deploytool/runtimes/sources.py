@@ -1,29 +1,20 @@
 """From what the user typed for MODEL to something that runs."""
 
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from pkgutil import resolve_name
 
 from deploytool.errors import InputError
-from deploytool.files import PathLike, read_bytes
+from deploytool.files import PathLike, read_start
+from deploytool.runtimes.catalogue import DEFAULTS, RUNTIMES, Form, Runtime, Source
 from deploytool.runtimes.engines.plan import is_engine
-from deploytool.runtimes.model import Model, Runtime
+from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.runtimes.packages import require
-from deploytool.spec.engine import Backend
 from deploytool.spec.options import Request
 
 FACTORY = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
-PREFIXES: dict[str, Runtime] = {
-    "torch-cuda": "pytorch-cuda",
-    "ort-cuda": "onnxruntime-cuda",
-    "ort-trt": "onnxruntime-tensorrt",
-    "trt": "tensorrt",
-    "trt-rtx": "tensorrt-rtx",
-}
-BACKENDS: dict[Runtime | None, Backend] = {"tensorrt": "tensorrt", "tensorrt-rtx": "rtx"}
+PREFIXES = {each.prefix: runtime for runtime, each in RUNTIMES.items() if each.prefix}
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".bin", ".safetensors")
 
 
@@ -64,12 +55,12 @@ def factory_in(source: str) -> re.Match[str] | None:
     return None if rest.startswith("ultralytics:") else FACTORY.fullmatch(rest)
 
 
-def _form(source: str) -> Literal["onnx", "engine", "pytorch"]:
+def _form(source: str) -> Form:
     rest = without_prefix(source)[1]
     if rest.startswith("ultralytics:") or factory_in(source):
         return "pytorch"
     path = Path(rest)
-    start = read_bytes(path, 64)
+    start = read_start(path)
     if is_engine(path):
         return "engine"
     if path.suffix == ".py":
@@ -77,73 +68,22 @@ def _form(source: str) -> Literal["onnx", "engine", "pytorch"]:
     if start.startswith(b"PK"):
         return "pytorch"
     if path.suffix.lower() in CHECKPOINT_SUFFIXES:
-        raise _checkpoint_refusal(path)
+        raise checkpoint_refusal(path)
     return "onnx"
 
 
-def _open(source: str, weights: Path | None, allow_emulated: bool) -> Model:
-    runtime, rest = without_prefix(source)
-    match _form(source), runtime:
-        case "pytorch", None | "pytorch-cuda":
-            return _open_pytorch(source, weights, "cuda" if runtime else "cpu")
-        case "onnx", None:
-            return OnnxModel.load(Path(rest), allow_emulated)
-        case "onnx", "onnxruntime-cuda" | "onnxruntime-tensorrt" as provider:
-            from deploytool.runtimes.ort_gpu import OnnxModelOnGpu
-
-            return OnnxModelOnGpu(source, Path(rest), provider, allow_emulated)
-        case "onnx", "tensorrt" | "tensorrt-rtx":
-            from deploytool.runtimes.engines.models import BuiltOnTheSpot
-
-            return BuiltOnTheSpot(source, Path(rest), BACKENDS[runtime])
-        case "engine", None | "tensorrt" | "tensorrt-rtx":
-            from deploytool.runtimes.engines.models import EngineFile
-
-            return EngineFile(source, Path(rest), BACKENDS.get(runtime))
-    raise InputError(
-        f"'{rest}' does not run on {runtime}",
-        hint="torch-cuda: before a PyTorch model; ort-cuda:, ort-trt:, trt: or trt-rtx: before an ONNX file",
+def _open(label: str, weights: Path | None, allow_emulated: bool) -> Model:
+    (runtime, name), form = without_prefix(label), _form(label)
+    if not (opener := RUNTIMES[runtime or DEFAULTS[form]].openers.get(form)):
+        prefixes = (f"{each.prefix}:" for each in RUNTIMES.values() if each.prefix and form in each.openers)
+        raise InputError(f"'{name}' does not run on {runtime}", hint=f"{', '.join(prefixes)} or no prefix")
+    model: Model = resolve_name(f"deploytool.runtimes.{opener}")(
+        Source(label, name, runtime, weights, allow_emulated)
     )
+    return model
 
 
-def _open_pytorch(source: str, weights: Path | None, device: str) -> Model:
-    rest = without_prefix(source)[1]
-    if rest.startswith("ultralytics:"):
-        path = Path(rest.removeprefix("ultralytics:"))
-        read_bytes(path, 64)  # Ultralytics would download a file that is missing
-        require("ultralytics", f"'{source}'")
-        from deploytool.runtimes.ultralytics import UltralyticsModel
-
-        return UltralyticsModel(source, path, device)
-    if factory := factory_in(source):
-        require("torch", f"'{source}'")
-        from deploytool.runtimes.factory import from_factory
-
-        return from_factory(source, factory["module"], factory["name"], weights, device)
-    return _open_archive(source, Path(rest), device)
-
-
-def _open_archive(label: str, path: Path, device: str) -> Model:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(name).name for name in archive.namelist()}
-    except (zipfile.BadZipFile, OSError) as error:
-        raise InputError(f"'{path}' is cut short or damaged", hint="save or download it again") from error
-    if "recording.json" in members:
-        raise InputError(
-            f"'{path}' is a recording, which holds no model",
-            hint="deploytool verify or predict, which take it as it is",
-        )
-    scripted = "constants.pkl" in members
-    if not scripted and not members & {"archive_format", "serialized_exported_program.json"}:
-        raise _checkpoint_refusal(path)
-    require("torch", f"'{label}'")
-    from deploytool.runtimes.pytorch import from_exported_program, from_torchscript
-
-    return (from_torchscript if scripted else from_exported_program)(label, path, device)
-
-
-def _checkpoint_refusal(path: Path) -> InputError:
+def checkpoint_refusal(path: Path) -> InputError:
     return InputError(
         f"'{path}' is a checkpoint, not a model that runs by itself",
         "a checkpoint is never unpickled unasked, because that can run any code",

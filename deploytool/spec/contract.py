@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field, ValidationError, model_validator
 
 from deploytool.errors import InputError
+from deploytool.files import LARGEST_TEXT_BYTES
 from deploytool.spec.frozen import Frozen, complaint
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import ChannelOrder, Preprocess
@@ -43,6 +44,11 @@ class Contract(Frozen):
 def read_contract(metadata: Mapping[str, str], source: str) -> Contract | None:
     if METADATA_KEY not in metadata:
         return None
+    if len(metadata[METADATA_KEY]) > LARGEST_TEXT_BYTES:
+        raise InputError(
+            f"the contract in '{source}' is over {LARGEST_TEXT_BYTES:,} characters",
+            hint="export the model again",
+        )
     return read_versioned(Contract, metadata[METADATA_KEY], source, "export the model again")
 
 

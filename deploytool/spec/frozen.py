@@ -1,8 +1,13 @@
 """The base of every specification, and its errors in the user's terms."""
 
+import reprlib
 from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+
+# A few lines of YAML can describe a list of billions.
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 2, 80
 
 
 class Frozen(BaseModel):
@@ -30,7 +35,7 @@ def complaint(error: ValidationError) -> tuple[str, str]:
     message = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
     if not first["loc"]:
         return "", message
-    return str(first["loc"][0]), f"{message}, got {first['input']!r:.80}"
+    return str(first["loc"][0]), f"{message}, got {_SHORT.repr(first['input']):.80}"
 
 
 def complaint_with_place(error: ValidationError) -> str:

@@ -1,6 +1,6 @@
 """Descriptions of a model's inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,3 +29,8 @@ class TensorInfo:
 
 def bracketed(shape: Shape) -> str:
     return f"[{','.join(map(str, shape))}]"
+
+
+def channels_come_last(image: Sequence[object]) -> bool:
+    """Of an input's shape."""
+    return len(image) == 4 and image[3] == 3 and image[1] != 3

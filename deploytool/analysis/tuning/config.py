@@ -9,7 +9,7 @@ import tomli_w
 from pydantic_core import to_jsonable_python
 
 from deploytool.data.names import spelled
-from deploytool.files import write_atomically
+from deploytool.drafts import write_atomically
 from deploytool.heads.settings import Settings
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import Suppression

@@ -11,7 +11,9 @@ from pathlib import Path
 import onnx
 from pydantic import TypeAdapter
 
+from deploytool.drafts import Drafts
 from deploytool.errors import CannotRunError
+from deploytool.graph.save import save_onnx
 from deploytool.graph.surgery import inlined
 from deploytool.runtimes.cuda import require_gpu
 from deploytool.runtimes.engines.backends import MODULES, PRODUCTS
@@ -85,7 +87,8 @@ def run_job(
 ) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="deploytool-") as name:
         folder = Path(name)
-        (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+        with Drafts() as drafts:
+            save_onnx(model, folder / MODEL_FILE, drafts)
         if timing_cache:
             (folder / CACHE_FILE).write_bytes(timing_cache)
         outcome = _in_a_process(job, folder, label, progress)

@@ -7,21 +7,24 @@ from numpy.typing import NDArray
 
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import InputError
+from deploytool.runtimes.catalogue import Runtime, Source
 from deploytool.runtimes.engines.backends import PRODUCTS
 from deploytool.runtimes.engines.compiler import compile_engine
 from deploytool.runtimes.engines.plan import read_plan
 from deploytool.runtimes.engines.preparation import prepare, require_one_input
 from deploytool.runtimes.engines.runner import Runner, require_runner
-from deploytool.runtimes.model import Model, Runtime
+from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.engine import Backend, Profile
 from deploytool.spec.tensors import TensorInfo, bracketed
 
 RUNTIMES: dict[Backend, Runtime] = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
+BACKENDS: dict[Runtime | None, Backend] = {runtime: backend for backend, runtime in RUNTIMES.items()}
 
 
 class EngineFile(Model):
-    def __init__(self, label: str, path: Path, backend: Backend | None) -> None:
+    def __init__(self, source: Source) -> None:
+        label, path, backend = source.label, Path(source.name), BACKENDS.get(source.runtime)
         plan = read_plan(path)
         built_by = plan.contract.backend if plan.contract else backend or "tensorrt"
         if backend not in (None, built_by):
@@ -72,10 +75,10 @@ def _within(image: TensorInfo, profile: Profile) -> TensorInfo:
 class BuiltOnTheSpot(Model):
     """As `build` would, for the size of the first tensor that it is given."""
 
-    def __init__(self, label: str, path: Path, backend: Backend) -> None:
-        source = OnnxModel.load(path)
+    def __init__(self, source: Source) -> None:
+        label, backend, loaded = source.label, BACKENDS[source.runtime], OnnxModel.load(Path(source.name))
         self._library = require_runner(backend, label)
-        self._graph = graph = prepare(source, backend).graph
+        self._graph = graph = prepare(loaded, backend).graph
         self._runner: Runner | None = None
         super().__init__(
             label=label,

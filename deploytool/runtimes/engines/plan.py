@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from deploytool.errors import InputError
-from deploytool.files import read_bytes, read_text
+from deploytool.files import LARGEST_TEXT_BYTES, read_bytes, read_text
 from deploytool.spec.contract import read_versioned
 from deploytool.spec.engine import EngineContract
 from deploytool.spec.tensors import Precision
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+LARGEST_ENGINE_BYTES = 2**36
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def contract_path(engine: Path) -> Path:
 
 
 def read_plan(path: Path) -> Plan:
-    content, beside = read_bytes(path), contract_path(path)
+    content, beside = read_bytes(path, LARGEST_ENGINE_BYTES), contract_path(path)
     if beside.exists():
         contract = read_versioned(EngineContract, read_text(beside), str(beside), "build the engine again")
         if contract.engine_sha256 != hashlib.sha256(content).hexdigest():
@@ -47,8 +48,8 @@ def read_plan(path: Path) -> Plan:
     if content[4:6] != b'{"':
         return Plan(content, (path,), {}, None)
     try:
-        header = json.loads(content[4:end])
-    except ValueError as error:
+        header = json.loads(content[4 : min(end, LARGEST_TEXT_BYTES)])
+    except (ValueError, RecursionError) as error:
         raise InputError(f"'{path}' is cut short or damaged", hint="copy or export it again") from error
     return Plan(
         content[end:], (path,), {key: str(value) for key, value in header.items()}, _precision(header)
