@@ -110,6 +110,12 @@ def test_the_labels_tell_duplicates_from_lost_objects(diagnosed):
     assert (lost[0.3], lost[0.45], lost[0.6], lost[0.7]) == (3, 2, 2, 0)
 
 
+def test_the_cap_is_not_suppression(diagnosed):
+    shelf = [[20 * step, 0, 10, 10] for step in range(400)]
+    found = diagnosed([(box, 0.9, 1) for box in shelf], objects=[[(box, 1) for box in shelf]])
+    assert (found.boxes_after, found.labels.lost) == (400, {})
+
+
 def test_the_strides_that_answer_together(scenes, tmp_path):
     def strides(function):
         model = to_onnx(Then(function), tmp_path / "m.onnx")

@@ -200,11 +200,15 @@ def test_coco_labels_as_other_tools_save_them(scenes, tmp_path):
     coco["images"] = [
         each | {"id": f"i{each['id']}", "file_name": f"C:\\x\\{each['file_name']}"} for each in coco["images"]
     ]
-    coco["categories"] = [{"id": str(each["id"]), "name": f"{each['name']} "} for each in coco["categories"]]
+    named = [
+        {"id": f"{each['id'] + 1}", "name": f"{each['name']} ", "supercategory": "circle"}
+        for each in coco["categories"]
+    ]
+    coco["categories"] = [{"id": 0, "name": "circle", "supercategory": "none"}, *named]
     coco["annotations"] = [
         {
             "image_id": f"i{each['image_id']}",
-            "category_id": each["category_id"],
+            "category_id": each["category_id"] + 1,
             "bbox": list(map(str, each["bbox"])),
         }
         for each in coco["annotations"]

@@ -104,6 +104,15 @@ def test_an_export_is_tuned_from_its_contract_and_kept_within_noise(cli, raw, ex
     )
 
 
+@pytest.mark.parametrize("options", [{"target": "efficientnms"}, {"merge_iou": 0.5}], ids=str)
+def test_an_export_gets_only_what_can_replace_its_nms(raw, labelled, tmp_path, options):
+    out = deploytool.export(raw, tmp_path / "out.onnx", iou=0.95, **options).path
+    done = deploytool.tune(out, *labelled, ious=[0.4, 0.6], sigmas=[0.5])
+    again = deploytool.export(out, tmp_path / "again.onnx", replace=True, **done.config).contract
+    assert again.suppression.at(0.001).in_effect() == done.recommended.suppression.in_effect()
+    assert done.recommended is not done.current
+
+
 def test_a_required_precision_also_with_merging(raw, labelled, tmp_path):
     done = deploytool.tune(
         raw, *labelled, min_precision=0.999, iou=0.6, merge_iou=0.5, ious=[0.4], methods=["hard"]
@@ -122,15 +131,16 @@ def test_a_few_images_change_nothing(raw, labelled):
     assert done.results[0].gain > 0.1
     assert (done.recommended, done.current.gain_interval) == (done.current, None)
     assert "too few" in done.warnings[0]
+    assert done.cleaner.chosen.duplicate_rate < 0.05
 
 
 def test_a_model_that_finds_nothing(labelled, tmp_path):
     model = to_onnx(
         Then(lambda head: head * head.new_tensor([1] * 4 + [1e-4] * 3)[:, None]), tmp_path / "m.onnx"
     )
-    done = deploytool.tune(model, *labelled, head="yolov8", **FEW)
+    done = deploytool.tune(model, *labelled, tmp_path / "t.toml", head="yolov8", **FEW)
     assert {(each.ap, each.ap50, each.chosen) for each in done.results} == {(0, 0, None)}
-    assert (done.config["conf"], "finds none" in done.warnings[0]) == (0.25, True)
+    assert ((tmp_path / "t.toml").exists(), "finds none" in done.warnings[0]) == (False, True)
 
 
 @pytest.mark.parametrize("outputs", [one_class, oriented])
@@ -174,6 +184,9 @@ def test_a_mismatch_is_an_error(cli, raw, labelled, tmp_path):
     cv2.imwrite(tmp_path / "000001.png", np.zeros((128, 128, 3), np.uint8))
     assert tune(images=tmp_path / "000001.png").refused("128x128", "256x256")
     assert tune("-o", tmp_path / "labels.json").refused(".toml")
+    assert tune(annotations=each_box(bbox=lambda box: [*box[:2], box[0] + box[2], box[1] + box[3]])).refused(
+        "corners"
+    )
     assert tune("--methods", "fast").refused("soft-linear")
     assert tune("--sigmas", "0").refused("--sigma")
     assert tune("--min-precision", 90).refused("--min-precision")

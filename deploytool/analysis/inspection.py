@@ -101,6 +101,8 @@ def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | N
     # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
     if found.nms.status == "present":
         return found, graph
+    if isinstance(graph, OnnxModel):
+        graph.drop_stale_shapes()
     runnable = graph.within_supported_opset() if isinstance(graph, OnnxModel) else graph
     return _probed(found, runnable, asked, request), graph
 

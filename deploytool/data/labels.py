@@ -31,6 +31,7 @@ class LabelledImage(BaseModel):
 class Category(BaseModel):
     id: CocoId
     name: str
+    supercategory: object = None
 
 
 class Annotation(BaseModel):
@@ -79,12 +80,14 @@ class Labels(BaseModel):
         background = head.background if head else None
         classes = head.classes - (background is not None) if head else None
         ordered = sorted(self.categories, key=lambda category: id_order(category.id))
+        count = classes or len(names or ())
+        if count != len(ordered) and _starts_with_parent(ordered):
+            ordered = ordered[1:]
         own = [category.name.strip() for category in ordered]
         if names and own == list(names):
             return [category.id for category in ordered]
         if names and any(own):
             return _by_name(names, background, own, ordered)
-        count = classes or len(names or ())
         if count != len(ordered):
             raise InputError(
                 f"the labels have {len(ordered)} categories and the model "
@@ -100,6 +103,15 @@ class AnnotatedLabels(Labels):
 
 
 SomeLabels = TypeVar("SomeLabels", bound=Labels)
+
+
+def _starts_with_parent(categories: Sequence[Category]) -> bool:
+    """Roboflow lists the dataset itself as category 0, which has no boxes."""
+    return (
+        len(categories) > 1
+        and (str(categories[0].id), categories[0].supercategory) == ("0", "none")
+        and all(each.supercategory == categories[0].name for each in categories[1:])
+    )
 
 
 def _by_name(

@@ -1,5 +1,6 @@
 """The labelled objects of a run's images."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -42,9 +43,20 @@ class GroundTruth:
             raise InputError(
                 f"'{path}' has no boxes on these images", hint="--labels with their ground truth"
             )
+        self._refuse_corners()
         # Of two equal scores, COCO takes that on the image with the lower id first.
         by_id = sorted(range(len(self.image_ids)), key=lambda place: id_order(self.image_ids[place]))
         self.numbers: Indices = np.argsort(by_id)
+
+    def _refuse_corners(self) -> None:
+        """Taken for sizes, the far corners are always beyond the near ones, and often beyond the image."""
+        boxes = [(each.bbox, self._images[id_]) for id_, own in self._annotations.items() for each in own]
+        outside = sum(x + width > 1.1 * (image.width or math.inf) for (x, _, width, _), image in boxes)
+        if outside > max(2, len(boxes) / 10) and all(w >= x and h >= y for (x, y, w, h), _ in boxes):
+            raise InputError(
+                f"the boxes in '{self.path}' look like corners: {outside} reach far out of their image",
+                hint="a bbox of left, top, width and height",
+            )
 
     def categories(self, names: Sequence[str] | None, head: Head | None) -> Indices:
         """Each class's, or NONE."""

@@ -16,7 +16,7 @@ from deploytool.data.labels import (
     LabelledImage,
     default_image_ids,
 )
-from deploytool.data.names import read_document, read_names
+from deploytool.data.names import LISTS, read_document, read_names
 from deploytool.errors import InputError
 from deploytool.files import read_text
 from deploytool.spec.frozen import complaint
@@ -39,7 +39,7 @@ class YoloLabels(AnnotatedLabels):
 
 
 def is_yolo(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or path.is_dir()
+    return path.suffix.lower() in (*SUFFIXES, *LISTS) or path.is_dir()
 
 
 def read_yolo(path: Path, files: Sequence[ImageFile]) -> YoloLabels:
@@ -65,11 +65,13 @@ def read_yolo(path: Path, files: Sequence[ImageFile]) -> YoloLabels:
 
 def _description_near(folder: Path) -> Path:
     folders = [folder, *_whole(folder).parents[:2]]
-    nearby = (each / name for each in folders for name in ("data.yaml", "data.yml", "classes.txt"))
+    nearby = (
+        each / name for each in folders for name in ("data.yaml", "data.yml", "classes.txt", "obj.names")
+    )
     if found := next((path for path in nearby if path.is_file()), None):
         return found
     raise InputError(
-        f"there is no data.yaml or classes.txt in or above '{folder}'",
+        f"there is no data.yaml, classes.txt or obj.names in or above '{folder}'",
         hint="--labels with the dataset's YAML file, or with a COCO JSON file",
     )
 

@@ -48,6 +48,7 @@ from deploytool.spec.targets import Target
 from deploytool.spec.tensors import OutputForm, Precision
 
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
+STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
 NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
 
@@ -153,6 +154,7 @@ def export(
     if form.triton_config:
         require_config_path(form.triton_config, path)
     source = _open(model, path, request)
+    stale = isinstance(source, OnnxModel) and source.drop_stale_shapes()
     if not (replace or strip):
         _refuse_second_nms(source, nms_in_graph(source))
     shape = choose_shape(source, request.input_shape)
@@ -166,6 +168,7 @@ def export(
     converted = recovered.model if recovered else graph
     warnings = (
         *([NO_WEIGHTS] if factory_in(source.label) and not request.weights else []),
+        *([STALE_SHAPES] if stale else []),
         *([NOTHING_TO_REPLACE] if replace and not recovered else []),
     )
     # Converting to half precision needs the weights at hand.

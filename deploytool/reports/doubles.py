@@ -7,7 +7,7 @@ from rich.padding import Padding
 
 from deploytool.analysis.doubles.results import Diagnosis, Explained, LabelEvidence
 from deploytool.boxes.pairs import NEAR
-from deploytool.reports.text import Rows, counted, facts, plain, table
+from deploytool.reports.text import Rows, counted, facts, number, plain, table
 from deploytool.spec.frozen import as_flags
 
 CONFUSIONS_LISTED = 8
@@ -26,7 +26,7 @@ def headline(found: Diagnosis) -> str:
 
 def setup(found: Diagnosis) -> list[tuple[str, str]]:
     flags = as_flags(
-        {name: value for name, value in found.suppression.in_effect().items() if name != "max_candidates"}
+        {name: value for name, value in found.suppression.in_effect().items() if not name.startswith("max_")}
     )
     return [
         ("source", f"{found.source} ({KINDS[found.kind]}), on {counted(found.images, 'image')}"),
@@ -64,7 +64,7 @@ def confusion_table(found: Diagnosis) -> Rows:
         *["images where both are real"] * bool(found.labels),
     ]
     rows = (
-        [" and ".join(each.names), each.pairs, each.images, each.labelled_together]
+        [" and ".join(each.names), each.pairs, each.images, number(each.labelled_together)]
         for each in found.confusions
     )
     return Rows(headers, [row[: len(headers)] for row in rows][:CONFUSIONS_LISTED])

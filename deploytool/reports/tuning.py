@@ -26,10 +26,12 @@ def reason(done: Tuning) -> str:
     merit = f"recall at a precision of {done.min_precision}" if done.min_precision else "F1"
     if done.recommended is not done.current:
         gain = _gain(done.recommended)
-        return f"It gains {gain} in AP, the most of those that are better beyond noise and lose no {merit}."
+        return f"It gains {gain} in AP, which is beyond noise, and loses no {merit}."
     if any(each.is_better for each in done.results):
         return f"The settings that gain AP beyond noise lose {merit} at the threshold that you would ship."
-    return "No other setting has a higher AP beyond noise."
+    return "No other setting has a higher AP beyond noise." + " One leaves far fewer doubles." * bool(
+        done.cleaner
+    )
 
 
 def setup(done: Tuning) -> list[tuple[str, str]]:
@@ -77,11 +79,14 @@ def choice_table(done: Tuning) -> Rows:
         [
             ["now", done.current.flags, *_point(done.current_point)],
             ["recommended", done.recommended.flags, *_point(done.recommended.chosen)],
+            *(["fewer doubles", each.flags, *_point(each.chosen)] for each in [done.cleaner] if each),
         ],
     )
 
 
 def next_step(done: Tuning) -> str:
+    if not done.recommended.chosen:
+        return "deploytool inspect --images, which tries other preprocessings"
     if done.path is None:
         return "-o tuned.toml writes it as a config file for export"
     model, config = shlex.quote(done.model), shlex.quote(str(done.path))

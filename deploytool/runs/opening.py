@@ -14,11 +14,12 @@ from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
 from deploytool.heads.probe import InputShape, choose_shape, probe_tensor, stated_size
 from deploytool.heads.settings import Described
-from deploytool.heads.survey import Survey, survey
+from deploytool.heads.survey import Survey, nms_in_graph, survey
 from deploytool.runs.live import Live
 from deploytool.runs.recording import RECORD_AGAIN, Recording, is_recording
 from deploytool.runs.subject import Subject
 from deploytool.runtimes.model import Model
+from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_models
 from deploytool.spec.contract import read_contract
 from deploytool.spec.head import Head
@@ -29,9 +30,16 @@ IMAGES_TRIED = 8
 
 
 def open_subjects(
-    sources: Sequence[PathLike], request: Request, files: Sequence[ImageFile] | None, allow_emulated: bool
+    sources: Sequence[PathLike],
+    request: Request,
+    files: Sequence[ImageFile] | None,
+    allow_emulated: bool,
+    as_it_is: bool = False,
 ) -> list[Subject]:
-    """The first is the one that the others are compared with. `files` is None when none were given."""
+    """The first is the one that the others are compared with. `files` is None when none were given.
+
+    A raw first one is a source, whose shape annotations are mended unless it is wanted `as_it_is`.
+    """
     recorded = {
         place: Recording(Path(each)) for place, each in enumerate(sources) if is_recording(Path(each))
     }
@@ -40,6 +48,12 @@ def open_subjects(
     if opened and files is None:
         raise InputError(f"'{opened[0].label}' needs images to run on", hint="--images PATH")
     models = dict(zip(places, opened, strict=True))
+    if (
+        isinstance(first := models.get(0), OnnxModel)
+        and not as_it_is
+        and nms_in_graph(first).status != "present"
+    ):
+        first.drop_stale_shapes()
     _require_fresh(list(recorded.values()), files)
     for recording in recorded.values():
         if recording.facts.emulated and not allow_emulated:

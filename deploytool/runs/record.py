@@ -56,7 +56,7 @@ def record(
     request, path, files = parse_options(options), Path(output), find_images(images)
     if is_recording(Path(model)):
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
-    (subject,) = open_subjects([model], request, files, allow_emulated)
+    (subject,) = open_subjects([model], request, files, allow_emulated, as_it_is=True)
     refuse_to_overwrite([path], [*subject.files, *(file.path for file in files), *names_files(request.names)])
     spare_models(path)
     facts = subject.facts

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist, run_failure
 from deploytool.graph import weights
+from deploytool.graph.annotations import drop_stale_shapes
 from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.external import for_a_runtime
@@ -66,6 +67,12 @@ class OnnxModel(Model):
     def move_weights_out(self) -> None:
         self.proto, self._path = weights.moved_out(self.proto), None
         self.flow = Flow(self.proto)
+
+    def drop_stale_shapes(self) -> bool:
+        """Before it has run, and only for a source: a candidate is judged as the file that it is."""
+        if stale := drop_stale_shapes(self.proto):
+            self._path, self.flow, self.outputs = None, Flow(self.proto), describe(self.proto.graph.output)
+        return stale
 
     def within_supported_opset(self) -> "OnnxModel":
         """ONNX publishes each opset some months before ONNX Runtime runs it."""

@@ -98,6 +98,9 @@ class Suppression(Frozen):
                 hint="a lower --merge-iou, or settings that suppress less",
             )
 
+    def at(self, conf: float) -> "Suppression":
+        return self.model_copy(update={"conf": conf}).without_idle_merge()
+
     def without_idle_merge(self) -> "Suppression":
         idle = self.merge_iou is not None and not self._leaves_pairs_above(self.merge_iou)
         return self.model_copy(update={"merge_iou": None}) if idle else self

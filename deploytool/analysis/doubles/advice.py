@@ -1,11 +1,12 @@
 """What each cause means, and what to do about it."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from deploytool.analysis.doubles.results import BINS, Kind, StridePair
+from deploytool.analysis.doubles.results import BINS, Confusion, Kind, StridePair
 from deploytool.boxes.pairs import HIGH_SCORE, NEAR, TINY_SIDE, Cause
+from deploytool.data.names import spelled
 from deploytool.spec.suppression import Suppression
 
 MEANINGS: dict[Cause, str] = {
@@ -28,7 +29,7 @@ IN_TRAINING: dict[Cause, str] = {
 
 
 LOOSE = " If the weak boxes are unwanted anyway, the score threshold is too loose: tune finds a --conf."
-UNCHECKED = " Objects that really lie on each other would lose a box; --labels rules such groups out."
+UNCHECKED = " Objects that really lie on each other would lose a box; labels of both can rule that out."
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,14 @@ class Advisor:
     kind: Kind
     spec: Suppression
     strides: Sequence[StridePair] | None
-    class_groups: Sequence[str]
-    labelled: bool
+    groups: Sequence[Sequence[int]]
+    confusions: Sequence[Confusion]
+    names: Sequence[str] | None  # the model's own
+    name: Callable[[int], str]
+
+    @property
+    def flag_values(self) -> list[str]:
+        return [",".join(map(str, spelled(group, self.names))) for group in self.groups]
 
     def advice(self, cause: Cause, pairs: int, surviving: int, on_two_objects: int | None) -> str:
         match cause:
@@ -77,14 +84,16 @@ class Advisor:
         if not surviving:
             return "Suppression removes them all."
         offers = " --no-multi-label gives each anchor one class." if self.spec.multi_label else ""
-        if not self.class_groups:
-            return (
-                f"No group is proposed: they already compete, or the labels have both in one place.{offers}"
-            )
-        flags = " ".join(f"--class-group {shlex.quote(group)}" for group in self.class_groups)
-        return f"NMS compares boxes within a class. Let these compete: {flags}.{offers}" + (
-            "" if self.labelled else UNCHECKED
+        if not self.groups:
+            return f"No two are confused often enough, and seldom both real, for a new --class-group.{offers}"
+        flags = " ".join(f"--class-group {shlex.quote(group)}" for group in self.flag_values)
+        joined = ", ".join(" with ".join(map(self.name, group)) for group in self.groups)
+        unchecked = any(
+            each.labelled_together is None and {*each.classes} <= {*group}
+            for each in self.confusions
+            for group in self.groups
         )
+        return f"NMS compares boxes within a class. Join {joined}: {flags}.{offers}{UNCHECKED * unchecked}"
 
 
 def describe_strides(pair: StridePair) -> str:

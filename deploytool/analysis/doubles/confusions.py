@@ -8,11 +8,11 @@ import numpy as np
 
 from deploytool.analysis.doubles.results import Confusion
 from deploytool.boxes.geometry import Indices
-from deploytool.data.names import spelled
 from deploytool.spec.suppression import Suppression
 
 ClassPair = tuple[int, int]
 MOST_LISTED = 50
+CONFUSED_PER_REAL = 4  # a lost object is worse than a double box
 
 
 def class_pairs(first: Indices, second: Indices) -> list[ClassPair]:
@@ -30,7 +30,7 @@ class ConfusionTally:
         self._images.update(set(pairs))
 
     def confusions(
-        self, name: Callable[[int], str], together: Callable[[ClassPair], int] | None
+        self, name: Callable[[int], str], together: Callable[[ClassPair], int | None] | None
     ) -> tuple[Confusion, ...]:
         ranked = sorted(self._pairs, key=lambda pair: (-self._images[pair], -self._pairs[pair], pair))
         return tuple(
@@ -45,9 +45,7 @@ class ConfusionTally:
         )
 
 
-def proposed_groups(
-    confusions: Sequence[Confusion], spec: Suppression, names: Sequence[str] | None
-) -> tuple[str, ...]:
+def proposed_groups(confusions: Sequence[Confusion], spec: Suppression) -> list[tuple[int, ...]]:
     """The groups in use and the new ones, or none if there is nothing to add.
 
     Every two classes of a group are confused: a chain of chair, bed and cat would lose the cat on a chair.
@@ -56,12 +54,11 @@ def proposed_groups(
     confused = [
         each.classes
         for each in confusions
-        if each.images >= fewest and each.images > 2 * (each.labelled_together or 0)
+        if each.images >= fewest and each.images > CONFUSED_PER_REAL * (each.labelled_together or 0)
     ]
     groups = before = {kind: group for group in spec.class_group for kind in group}
     for pair in () if spec.agnostic else confused:
         one, other = (groups.get(kind, (kind,)) for kind in pair)
         if all((min(each), max(each)) in confused for each in product(one, other)):
             groups = groups | dict.fromkeys(one + other, tuple(sorted(one + other)))
-    proposed = () if groups == before else dict.fromkeys(groups.values())
-    return tuple(",".join(map(str, spelled(group, names))) for group in proposed)
+    return [] if groups == before else list(dict.fromkeys(groups.values()))

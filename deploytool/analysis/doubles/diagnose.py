@@ -57,7 +57,7 @@ class _Tally:
     def __init__(self, source: Source, overlap: float) -> None:
         self._source, self._overlap, self._spec = source, overlap, source.settings.suppression
         self._name = partial(class_name, source.names)
-        self._images = self._capped = 0
+        self._images = self._capped = self._cut = 0
         self._pairs, self._overlaps, self._scores = (
             np.zeros((2, size), np.intp) for size in (len(CAUSES), BINS, BINS)
         )
@@ -68,7 +68,9 @@ class _Tally:
         )
 
     def add(self, seen: Seen) -> None:
-        kept, survivors = emitted(seen.boxes, self._spec)
+        # Without the cap, or suppression would be blamed for what that cuts.
+        kept, survivors = emitted(seen.boxes, self._spec.model_copy(update={"max_det": len(seen.boxes)}))
+        self._cut += len(kept) > self._spec.max_det and self._source.kind != "final"
         before, after = stages = [
             Stage(seen.in_picture(boxes), find_pairs(boxes, self._overlap, self._spec.iou))
             for boxes in (seen.boxes, merge(survivors, self._spec))
@@ -104,11 +106,20 @@ class _Tally:
         if labels:
             labels.require_fit(by_name=source.settings.names is not None)
         confusions = self._confusions.confusions(self._name, labels.together if labels else None)
-        groups = proposed_groups(confusions, self._spec, source.settings.names)
-        advisor = Advisor(source.kind, self._spec, self._strides.pairs(), groups, labelled=labels is not None)
+        groups = proposed_groups(confusions, self._spec)
+        advisor = Advisor(
+            source.kind,
+            self._spec,
+            self._strides.pairs(),
+            groups,
+            confusions,
+            source.settings.names,
+            self._name,
+        )
         causes = [self._explained(place, cause, advisor) for place, cause in enumerate(CAUSES)]
         boxes_before, boxes_after = self._scores.sum(1).tolist()
         notes = {
+            f"--max-det cuts boxes in {self._cut} images, which is not counted here": self._cut,
             "there are no boxes to examine; check --conf and --preprocess": not boxes_before,
             f"{self._capped} images reach --max-candidates, which leaves weaker boxes out": self._capped,
         }
@@ -131,7 +142,7 @@ class _Tally:
             ),
             strides=self._strides.pairs(),
             confusions=confusions,
-            class_groups=groups,
+            class_groups=tuple(advisor.flag_values),
             overlaps=Spread(*map(tuple, self._overlaps.tolist())),
             overlaps_reading=reading_of(self._overlaps[0].tolist()),
             scores=Spread(*map(tuple, self._scores.tolist())),

@@ -80,9 +80,9 @@ class LabelTally:
     def require_fit(self, by_name: bool) -> None:
         self._fit.require(by_name, self._found / max(1, self._objects))
 
-    def together(self, classes: ClassPair) -> int:
+    def together(self, classes: ClassPair) -> int | None:
         low, high = sorted(self._categories[list(classes)].tolist())
-        return self._together[low, high]
+        return None if low == NONE else self._together[low, high]
 
     def evidence(self) -> LabelEvidence:
         shares = (self._unreachable / max(1, self._objects)).tolist()

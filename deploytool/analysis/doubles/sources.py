@@ -145,6 +145,8 @@ def from_results(path: Path, images: PathLike | None, labels: PathLike | None, r
     truth = GroundTruth(Path(labels), files) if labels else None
     ids = truth.image_ids if truth else default_image_ids(files) if files else distinct(results.image_ids)
     image = places(results.image_ids, ids)
+    if files and (image == NONE).all() and len({file.path.stem for file in files}) == len(files):
+        image = places(results.image_ids, [file.path.stem for file in files])  # as Ultralytics names them
     if len(image) and (image == NONE).all():
         raise InputError(
             f"no image_id in '{path}', such as {results.image_ids[0]!r}, is one of these images",
@@ -188,6 +190,8 @@ def _classes(
     else:
         known = {id_: str(id_) for id_ in distinct(results.category_ids)}
     kind = places(results.category_ids, list(known))
+    if truth and isinstance(truth.labels, YoloLabels) and (kind == NONE).any():
+        kind = places(results.category_ids, range(1, len(known) + 1))  # Ultralytics counts them from 1
     if (kind == NONE).any():
         raise InputError(
             f"'{path}' has the category_id {results.category_ids[int(kind.argmin())]!r}, "

@@ -32,6 +32,10 @@ class Bench:
         self.objects: list[Objects] = []
         self.fit = LabelFit()
 
+    @property
+    def labelled_images(self) -> int:
+        return sum(not each.crowds.all() for each in self.objects)
+
     def run(self, subject: Subject, batches: Iterable[Batch]) -> None:
         for batch in batches:
             for placement, output in zip(batch.placements, map(sound, subject.run(batch)), strict=True):

@@ -10,7 +10,7 @@ from deploytool.errors import InputError
 from deploytool.spec.head import Head
 from deploytool.spec.options import parse_options, require_choice
 from deploytool.spec.suppression import Method, Suppression
-from deploytool.spec.targets import require_fit_for_head
+from deploytool.spec.targets import Target, require_expressible, require_fit_for_head
 
 FEWEST_BY_DEFAULT, MOST_SETTINGS = 40, 1000
 
@@ -58,10 +58,13 @@ class Grid:
         if 10 * (len(self.ious) + len(self.sigmas)) > MOST_SETTINGS:
             raise InputError(f"--ious and --sigmas take up to {MOST_SETTINGS // 10} values", hint="fewer")
 
-    def settings(self, current: Suppression, head: Head) -> list[Suppression]:
-        """The current one comes first, and lends the others whatever they do not vary."""
+    def settings(self, current: Suppression, head: Head, target: Target | None) -> list[Suppression]:
+        """The current one comes first, and lends the others whatever they do not vary.
+
+        An export has a `target`, and gets only what `export --replace` could make of it.
+        """
         for values in FINER_AND_FINER:
-            tried = [current, *_possible(current, self._changes(values, current, head), head)]
+            tried = [current, *_possible(current, self._changes(values, current, head), head, target)]
             distinct = list({repr(each.in_effect()): each for each in reversed(tried)}.values())[::-1]
             if len(distinct) >= FEWEST_BY_DEFAULT or self.ious or self.sigmas:
                 break
@@ -89,9 +92,13 @@ def _modes(current: Suppression, head: Head) -> list[dict[str, Any]]:
     return [{}, {"agnostic": not current.agnostic}, {"class_group": ()}, *labels]
 
 
-def _possible(current: Suppression, changes: Iterator[dict[str, Any]], head: Head) -> Iterator[Suppression]:
+def _possible(
+    current: Suppression, changes: Iterator[dict[str, Any]], head: Head, target: Target | None
+) -> Iterator[Suppression]:
     for change in changes:
         spec = Suppression(**Suppression(**{**dict(current), **change}).without_idle_merge().in_effect())
         with suppress(InputError):
             require_fit_for_head(spec, head)
-            yield spec
+            require_expressible(target or "onnxruntime", spec)
+            if target is None or spec.merge_iou == current.merge_iou:
+                yield spec

@@ -63,6 +63,7 @@ class Tuning:
     current: Scored
     current_point: Point  # at the current score threshold
     recommended: Scored  # the current one, unless another is better beyond noise
+    cleaner: Scored | None  # one with far fewer duplicates, if that has many
     results: tuple[Scored, ...]  # by falling AP
     config: Mapping[str, Any]  # the options for `export`
     path: Path | None  # where they were written
