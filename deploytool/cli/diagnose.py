@@ -17,7 +17,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@click.option("--images", type=PATH, help="A folder, an image or a quoted glob. A results file needs none.")
+@click.option("--images", type=PATH, help="A folder, a list file or a glob. A results file needs none.")
 @click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
 @click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
 @report_option("html", "Write a page with plots, examples and the worst images.")

@@ -151,7 +151,7 @@ suppression_options = _all_of(
 )
 
 images_option = click.option(
-    "--images", type=PATH, required=True, help="A folder, an image or a quoted glob."
+    "--images", type=PATH, required=True, help="A folder, an image, a list file or a quoted glob."
 )
 
 emulation_option = click.option(

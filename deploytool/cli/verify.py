@@ -18,7 +18,7 @@ from deploytool.cli.progress import progress_bar
 @click.command()
 @click.argument("reference")
 @click.argument("candidates", nargs=-1, required=True)
-@click.option("--images", type=PATH, help="A folder, an image or a quoted glob. Recordings alone need none.")
+@click.option("--images", type=PATH, help="A folder, a list file or a glob. Recordings alone need none.")
 @click.option(
     "--min-boxes", default=1, show_default=True, help="The fewest reference boxes that make a test."
 )
