@@ -1,5 +1,7 @@
 """Trains the reference detector from scratch: `python -m models.train`."""
 
+import io
+import zipfile
 from pathlib import Path
 
 import click
@@ -90,6 +92,20 @@ def train(steps: int, seed: int) -> Detector:
     return model
 
 
+def save_small(state: dict[str, torch.Tensor], path: Path) -> None:
+    """In half precision, as views of one tensor, and with the archive's members compressed."""
+    floats = {name: value for name, value in state.items() if value.is_floating_point()}
+    flat = torch.cat([each.half().flatten() for each in floats.values()])
+    parts = torch.split(flat, [each.numel() for each in floats.values()])
+    plain = io.BytesIO()
+    torch.save(
+        state | {name: part.view(floats[name].shape) for name, part in zip(floats, parts, strict=True)}, plain
+    )
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w") as archive:
+        for member in source.infolist():
+            archive.writestr(zipfile.ZipInfo(member.filename), source.read(member), zipfile.ZIP_DEFLATED, 9)
+
+
 @click.command()
 @click.option("--steps", default=5000, show_default=True)
 @click.option("--seed", default=0, show_default=True)
@@ -99,10 +115,7 @@ def train(steps: int, seed: int) -> Detector:
 def main(steps: int, seed: int, output: Path) -> None:
     """Train on freshly generated scenes and save the state dict in half precision."""
     torch.set_num_threads(1)  # the order of sums, and so the result, depends on the thread count
-    state = train(steps, seed).state_dict()
-    torch.save(
-        {name: value.half() if value.is_floating_point() else value for name, value in state.items()}, output
-    )
+    save_small(train(steps, seed).state_dict(), output)
 
 
 if __name__ == "__main__":

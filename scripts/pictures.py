@@ -37,7 +37,7 @@ def drawn(scene: Path, options: Options, with_before: bool = False) -> tuple[Pix
 
 
 def save(name: str, pixels: Pixels) -> None:
-    cv2.imwrite(f"docs/{name}.webp", pixels, [cv2.IMWRITE_WEBP_QUALITY, 70])
+    cv2.imwrite(f"docs/{name}.webp", pixels, [cv2.IMWRITE_WEBP_QUALITY, 35])
 
 
 def main() -> None:
