@@ -31,6 +31,11 @@ def test_boxes_move_to_their_weighted_mean_and_lone_ones_lose_score(fuse):
     assert len(fuse(first, second, flags=["--iou", 0.9, "--min-score", 0.6])[0]) == 3
 
 
+def test_a_pipeline_s_config_does_not_reach_it(fuse, tmp_path):
+    (tmp_path / "c.toml").write_text('iou = 0.9\nweights = "w.pt"\n[fuse]\nscoring = "max"')
+    assert fuse([row(0, 0.8)], [row(10, 0.8)], flags=["--config", tmp_path / "c.toml"])[0] == [row(5, 0.8)]
+
+
 def test_empty_results(fuse):
     assert fuse([], [])[0] == []
     assert fuse([], [row(0, 0.8)])[0] == [row(0, 0.4)]

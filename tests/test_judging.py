@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from deploytool.boxes.decode import decode_above, decode_batch
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.matching import match
+from deploytool.boxes.outputs import read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.boxes.validity import is_valid_suppression
+from deploytool.parity.diagnosis.causes import malformations
 from deploytool.parity.judging import Judge
 from deploytool.parity.tally import Tally
 from deploytool.spec.suppression import Suppression
@@ -157,3 +159,8 @@ def test_a_few_boxes_are_excused_unless_none_may_be(share, findings):
     tally = Tally(spec)
     tally.add(Judge(spec, FP16)(detections(FAR, (0, 0, 50, 50, 0.255, 0)), detections(FAR), None))
     assert [finding.code for finding in tally.findings(share, proven=False)] == findings
+
+
+def test_rows_of_an_image_beyond_the_batch_have_a_cause():
+    (found,) = read_final({"output0": np.array([[1, 0, 0, 9, 9, 0.5, 2]], np.float32)}, 1, {})
+    assert [cause.code for cause in malformations(found.layout_defects, [])] == ["wrong-count"]

@@ -18,7 +18,8 @@ from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import settle
 from deploytool.heads.starter import starting_description
 from deploytool.heads.survey import NmsState, nms_in_engine, nms_in_graph, survey
-from deploytool.release.conversion import as_onnx
+from deploytool.progress import Progress
+from deploytool.release.conversion import unloaded_onnx
 from deploytool.runtimes.engines.plan import is_engine, read_plan
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
@@ -31,7 +32,6 @@ from deploytool.spec.tensors import Precision, TensorInfo
 
 if TYPE_CHECKING:
     from deploytool.analysis.tryout import Tryout
-    from deploytool.data.batches import Progress
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def inspect(
     *,
     images: PathLike | None = None,
     ignore: Sequence[str] = (),
-    progress: "Progress | None" = None,
+    progress: Progress | None = None,
     **options: Unpack[ModelOptions],
 ) -> Inspection:
     """A PyTorch model is inspected as the ONNX graph that it exports to.
@@ -88,7 +88,9 @@ def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | N
     (source,) = open_models([model], request)
     graph = source
     if not source.outputs:
-        graph = as_onnx(source, choose_shape(source, request.input_shape).dims)
+        graph = unloaded_onnx(
+            source, choose_shape(source, request.input_shape).dims, None, None
+        ).within_supported_opset()
     found = Inspection(
         model=source.label,
         opset=opset_of(graph.proto) if isinstance(graph, OnnxModel) else None,
@@ -96,7 +98,7 @@ def _described(model: PathLike, request: Request) -> tuple[Inspection, Model | N
         inputs=graph.inputs,
         outputs=graph.outputs,
         nms=nms_in_graph(graph),
-        contract=read_contract(graph.metadata, graph.label),
+        contract=graph.contract,
     )
     # An NMS may be a plugin that cannot run here, and nothing more needs finding out.
     if found.nms.status == "present":
@@ -147,7 +149,7 @@ def _probed(found: Inspection, graph: Model, asked: Asked, request: Request) -> 
 
 
 def _tried_out(
-    found: Inspection, graph: Model, request: Request, images: PathLike, progress: "Progress | None"
+    found: Inspection, graph: Model, request: Request, images: PathLike, progress: Progress | None
 ) -> Inspection:
     from deploytool.analysis.tryout import try_out  # loads OpenCV
 

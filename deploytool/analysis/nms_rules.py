@@ -3,9 +3,9 @@
 from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
 from deploytool.graph.audit import is_nms
 from deploytool.graph.caps import cap_per_image, own_cap
+from deploytool.graph.class_count import classes_of_pairs
 from deploytool.graph.filters import COMPARISONS
 from deploytool.graph.flow import Flow, Step
-from deploytool.graph.labels import classes_of_pairs
 from deploytool.spec.suppression import MOST_BOXES
 
 

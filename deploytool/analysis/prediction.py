@@ -12,7 +12,6 @@ from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.data.batches import Progress
 from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, Labels, default_image_ids
 from deploytool.data.masks import InstanceMask, masks_of
@@ -21,9 +20,9 @@ from deploytool.data.truth import read_labels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.settings import Layer, Settings, settle
+from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
-from deploytool.spec.contract import read_contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
@@ -140,7 +139,7 @@ def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     recorded: Layer = ("recording", {"preprocess": subject.preprocess})
     if model.head:
         return model.head, settings_of_raw(subject, model.head, request)
-    contract = read_contract(model.metadata, model.label)
+    contract = model.contract
     head = contract.head if contract else None
     settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
     if head:

@@ -11,14 +11,14 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, iou, well_formed
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.data.batches import Progress
+from deploytool.boxes.twins import count_twins, too_many_twins
 from deploytool.data.images import find_images, read_bgr
 from deploytool.data.pixels import Pixels, tensor_of
 from deploytool.data.preprocess import to_canvas
 from deploytool.files import PathLike
 from deploytool.heads.detector import Detector
 from deploytool.heads.survey import NmsState
-from deploytool.parity.tally import count_twins, too_many_twins
+from deploytool.progress import Progress
 from deploytool.spec.preprocess import PRESETS, Preprocess
 from deploytool.spec.suppression import Suppression
 

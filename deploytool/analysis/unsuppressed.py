@@ -4,7 +4,6 @@ from deploytool.errors import InputError
 from deploytool.heads.asked import asked_for
 from deploytool.heads.settings import Settings, settle
 from deploytool.runs.subject import Subject
-from deploytool.spec.contract import read_contract
 from deploytool.spec.head import Head
 from deploytool.spec.options import Request
 from deploytool.spec.targets import require_fit_for_head
@@ -19,7 +18,7 @@ def unsuppressed(subject: Subject, request: Request) -> tuple[Subject, Head, Set
     """A raw model, or the network of an export with its contract's settings. None for any other."""
     if head := subject.facts.head:
         return subject, head, settings_of_raw(subject, head, request)
-    contract, network = read_contract(subject.facts.metadata, subject.label), subject.network()
+    contract, network = subject.facts.contract, subject.network()
     if not (contract and network):
         return None
     require_own_head(subject, contract.head, request)

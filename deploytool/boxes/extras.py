@@ -6,7 +6,7 @@ import numpy as np
 
 from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.geometry import Floats, Mask, sides
+from deploytool.boxes.geometry import Floats, Mask, centres, sides
 from deploytool.boxes.matching import Matching
 from deploytool.spec.tensors import Extra
 from deploytool.spec.tolerances import Tolerances
@@ -57,8 +57,7 @@ def close_extras(
             return np.asarray(np.abs(np.sin(gap)) * reach / 2 <= slack)
         if name == "keypoints":
             # One that is not seen may lie far outside its box, and drifts as far.
-            centres = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
-            further = tolerances.box_share * np.abs(expected[..., :2] - centres)
+            further = tolerances.box_share * np.abs(expected[..., :2] - centres(boxes)[:, None])
             placed = (gap[..., :2] <= 2 * slack[:, None, None] + further).all((1, 2))
             return np.asarray(placed & (gap[..., 2:] <= 4 * tolerances.score).all((1, 2)))
         axes = tuple(range(1, expected.ndim))

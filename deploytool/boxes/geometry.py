@@ -26,6 +26,14 @@ def centres(boxes: Floats) -> Floats:
     return (boxes[..., :2] + boxes[..., 2:4]) / 2
 
 
+def to_cxcywh(boxes_xyxy: Floats) -> Floats:
+    return np.hstack([centres(boxes_xyxy), sides(boxes_xyxy)])
+
+
+def from_cxcywh(boxes: Floats) -> Floats:
+    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+
+
 def outlines(boxes: Floats) -> Floats:
     """[M,4,2]: the corners of oriented boxes. An angle turns x towards y."""
     x, y = (sides(boxes)[:, None] / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32)).transpose(

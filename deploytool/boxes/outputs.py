@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploytool.boxes.detections import Detections, named_extras
-from deploytool.boxes.geometry import Floats
+from deploytool.boxes.geometry import Floats, from_cxcywh
 from deploytool.spec.tensors import OUTPUT_NAMES, PROTOTYPES, Extra, ExtraShapes, bracketed
 
 Outputs = Mapping[str, NDArray[Any]]
@@ -101,7 +101,7 @@ def _packed(
         rows = table[table[:, 4] != 0]
         boxes = rows[:, :4]
         if "angles" in shapes:
-            boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+            boxes = from_cxcywh(boxes)
         detections = _detections(boxes, rows[:, 4], rows[:, 5])
         found.append(FinalBoxes(replace(detections, extras=named_extras(rows[:, 6:], shapes)), len(table)))
     return _with_prototypes(found, prototypes)

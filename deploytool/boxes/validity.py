@@ -11,6 +11,7 @@ import numpy as np
 from deploytool.boxes.closeness import close_boxes, overlap_slack, score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, area, iou, sides
+from deploytool.boxes.ragged import run_starts
 from deploytool.boxes.suppress import decay, groups, offers
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
@@ -27,7 +28,7 @@ class _Pool:
     high: Floats
 
     def best_certain_score(self) -> float:
-        starts = np.flatnonzero(np.diff(self.offer, prepend=-1))
+        starts = run_starts(self.offer)
         return float(np.minimum.reduceat(self.low, starts).max()) if len(starts) else 0
 
 
@@ -81,7 +82,7 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
         high[area(entries.boxes_xyxy + margin) < spec.min_area] = 0
 
     offer = np.arange(len(entries)) if spec.multi_label else anchor
-    starts = np.flatnonzero(np.diff(offer, prepend=-1))
+    starts = run_starts(offer)
     if len(starts) > spec.max_candidates:
         # In for certain when too few others can outrank it, and out for certain when enough must.
         may_outrank = np.sort(np.maximum.reduceat(high, starts))[-spec.max_candidates - 1]

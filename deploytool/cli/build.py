@@ -6,6 +6,7 @@ import click
 import deploytool
 from deploytool.cli.config import spare_config
 from deploytool.cli.options import PATH, common_options, shape_option
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -52,11 +53,8 @@ from deploytool.cli.progress import progress_bar
 @common_options
 def build(model: str, output: Path, as_json: bool, **options: Any) -> None:
     """Build a TensorRT engine from an ONNX file."""
-    from deploytool.reports import documents, engines, text
+    from deploytool.reports import engines
 
     with progress_bar("building", in_logs=True) as progress:
         done = deploytool.build(model, output, progress=progress, **options)
-    if as_json:
-        click.echo(documents.to_json(done))
-    else:
-        text.show(engines.build_report(done))
+    emit(done, engines.build_report, as_json)

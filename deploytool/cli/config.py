@@ -11,6 +11,7 @@ import click
 from deploytool.errors import InputError
 
 CONFIG_PATH = "deploytool.config"
+IN_ITS_TABLE_ONLY = {"fuse": ("iou", "weights")}  # which mean something else to the other commands
 
 
 def spare_config(context: click.Context, _option: click.Parameter, output: Path | None) -> Path | None:
@@ -32,6 +33,8 @@ def load_config(context: click.Context, _option: click.Parameter, path: Path | N
     tables = {name: document.pop(name) for name in group.commands if isinstance(document.get(name), dict)}
     everywhere = {key for command in group.commands.values() for key in _options(command)}
     values = _checked(document, everywhere, path)
+    for key in IN_ITS_TABLE_ONLY.get(str(context.command.name), ()):
+        values.pop(key, None)
     for name, table in tables.items():
         checked = _checked(table, set(_options(group.commands[name])), path)
         if name == context.command.name:

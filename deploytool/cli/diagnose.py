@@ -12,6 +12,7 @@ from deploytool.cli.options import (
     report_option,
     suppression_options,
 )
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -30,13 +31,10 @@ def diagnose(model: str, images: Path | None, html: Path | None, as_json: bool, 
 
     MODEL may also be a COCO results file. Pairs are counted before and after the suppression.
     """
-    from deploytool.reports import documents, doubles, text
+    from deploytool.reports import doubles
 
     with progress_bar("diagnosing") as progress:
         found = deploytool.diagnose(model, images, progress=progress, **options)
     if html:
         deploytool.save_reports(found, html=html)
-    if as_json:
-        click.echo(documents.to_json(found))
-    else:
-        text.show(doubles.diagnosis_report(found))
+    emit(found, doubles.diagnosis_report, as_json)

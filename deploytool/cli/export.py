@@ -7,6 +7,7 @@ import click
 import deploytool
 from deploytool.cli.config import spare_config
 from deploytool.cli.options import PATH, common_options, model_options, suppression_options
+from deploytool.cli.output import emit
 
 # The options that may stand alone, and their values, of which the first is then meant.
 OPTIONAL_VALUES = {"--dynamic": ("auto", "batch", "size", "all"), "--embed-preprocess": ("rgb", "bgr", "no")}
@@ -67,10 +68,7 @@ class ExportCommand(click.Command):
 @common_options
 def export(model: str, output: Path, as_json: bool, **options: Any) -> None:
     """Splice NMS into a model, check the result and write it as ONNX."""
-    from deploytool.reports import documents, terminal, text
+    from deploytool.reports import terminal
 
     done = deploytool.export(model, output, **options)
-    if as_json:
-        click.echo(documents.to_json(done))
-    else:
-        text.show(terminal.strip_report(done) if options["strip"] else terminal.export_report(done))
+    emit(done, terminal.strip_report if options["strip"] else terminal.export_report, as_json)

@@ -5,6 +5,7 @@ import click
 
 import deploytool
 from deploytool.cli.options import PATH, common_options, list_option
+from deploytool.cli.output import emit
 
 
 @click.command()
@@ -22,10 +23,7 @@ from deploytool.cli.options import PATH, common_options, list_option
 @common_options
 def fuse(results: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     """Fuse several models' COCO results into one, by weighted boxes fusion."""
-    from deploytool.reports import documents, fusion, text
+    from deploytool.reports import fusion
 
     done = deploytool.fuse(results, **options)
-    if as_json:
-        click.echo(documents.to_json(done))
-    else:
-        text.show(fusion.fusion_report(done))
+    emit(done, fusion.fusion_report, as_json)

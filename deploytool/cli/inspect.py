@@ -4,6 +4,7 @@ import click
 
 import deploytool
 from deploytool.cli.options import PATH, common_options, model_options
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -16,12 +17,9 @@ from deploytool.cli.progress import progress_bar
 @common_options
 def inspect(model: str, strict: bool, as_json: bool, **options: Any) -> int:
     """Show a model's head, whether its NMS is missing, and what is wrong with one that is there."""
-    from deploytool.reports import documents, terminal, text
+    from deploytool.reports import terminal
 
     with progress_bar("trying") as progress:
         found = deploytool.inspect(model, progress=progress, **options)
-    if as_json:
-        click.echo(documents.to_json(found))
-    else:
-        text.show(terminal.inspection_report(found))
+    emit(found, terminal.inspection_report, as_json)
     return 1 if strict and found.findings else 0

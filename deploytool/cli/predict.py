@@ -59,7 +59,7 @@ def predict(
     if found.suppressed_on_host and found.settings.suppression.nms != "none":
         click.echo(printable(f"note: '{model}' has no NMS, so the NumPy reference applied it"), err=True)
     for warning in found.warnings:
-        click.echo(f"warning: {warning}", err=True)
+        click.echo(printable(f"warning: {warning}"), err=True)
     if output:
         deploytool.save_predictions(found, output, form)
     if as_json:

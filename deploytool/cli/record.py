@@ -13,6 +13,7 @@ from deploytool.cli.options import (
     model_options,
     suppression_options,
 )
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -31,11 +32,8 @@ def record(model: str, images: Path, output: Path, as_json: bool, **options: Any
 
     A raw head is kept well below --conf, so verify can apply other settings to it.
     """
-    from deploytool.reports import documents, text, verdict
+    from deploytool.reports import verdict
 
     with progress_bar("recording") as progress:
         done = deploytool.record(model, images, output, progress=progress, **options)
-    if as_json:
-        click.echo(documents.to_json(done))
-    else:
-        text.show(verdict.record_report(done))
+    emit(done, verdict.record_report, as_json)

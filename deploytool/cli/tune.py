@@ -14,6 +14,7 @@ from deploytool.cli.options import (
     report_option,
     suppression_options,
 )
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -37,13 +38,10 @@ def tune(model: str, html: Path | None, as_json: bool, **options: Any) -> None:
 
     The suppression options, or an export's own, are the setting that another must beat beyond noise.
     """
-    from deploytool.reports import documents, text, tuning
+    from deploytool.reports import tuning
 
     with progress_bar("tuning", in_logs=True) as progress:
         done = deploytool.tune(model, progress=progress, **options)
     if html:
         deploytool.save_reports(done, html=html)
-    if as_json:
-        click.echo(documents.to_json(done))
-    else:
-        text.show(tuning.tuning_report(done))
+    emit(done, tuning.tuning_report, as_json)

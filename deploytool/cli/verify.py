@@ -12,6 +12,7 @@ from deploytool.cli.options import (
     report_option,
     suppression_options,
 )
+from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
 
@@ -47,15 +48,12 @@ def verify(
 
     The suppression options state what you expect. A candidate that was exported with others fails.
     """
-    from deploytool.reports import documents, saving, text, verdict
+    from deploytool.reports import saving, verdict
 
     reports = {form: path for form in saving.SUFFIXES if (path := options.pop(form))}
     with progress_bar("verifying") as progress:
         result = deploytool.verify(reference, candidates, images, progress=progress, **options)
     if reports:
         deploytool.save_reports(result, **reports)
-    if as_json:
-        click.echo(documents.to_json(result))
-    else:
-        text.show(verdict.verdict_report(result))
+    emit(result, verdict.verdict_report, as_json)
     return 0 if result.passed else 1

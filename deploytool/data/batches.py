@@ -1,7 +1,7 @@
 """Streaming preprocessed images, so that memory does not grow with their number."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,9 +12,8 @@ from deploytool.boxes.geometry import Floats
 from deploytool.data.images import ImageFile, read_bgr
 from deploytool.data.pixels import write_tensor
 from deploytool.data.preprocess import Placement, to_canvas
+from deploytool.progress import Progress
 from deploytool.spec.preprocess import Preprocess
-
-Progress = Callable[[int, int], None]  # steps done, steps in all
 
 
 @dataclass(frozen=True, eq=False)

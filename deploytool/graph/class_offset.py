@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from deploytool.graph.class_count import classes_compared
 from deploytool.graph.flow import Flow, Step
-from deploytool.graph.labels import classes_compared
 
 LARGEST_STRIDE = 64
 

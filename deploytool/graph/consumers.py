@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploytool.graph.builder import Value
+from deploytool.graph.geometry import to_cxcywh
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import OUTPUT_NAMES, PACKED_NAMES, PROTOTYPES, OutputForm
@@ -25,7 +26,9 @@ def in_form(
     if form == "flat":
         return {PACKED_NAMES[0]: _declared(_flat(boxes, scores, classes), ["boxes", 7])}
     if form == "packed":
-        table = _table(_centred(boxes) if "angles" in head.extras else boxes, scores, classes, *extras)
+        table = _table(
+            to_cxcywh(boxes, axis=2) if "angles" in head.extras else boxes, scores, classes, *extras
+        )
         named = {PACKED_NAMES[0]: _declared(table, [*rows, 6 + sum(widths)])}
     else:
         shapes = [[batch, 1], [*rows, 4], rows, rows]
@@ -50,11 +53,6 @@ def _declared(value: Value, shape: Sequence[int | str]) -> Value:
 def _table(boxes: Value, scores: Value, classes: Value, *extras: Value) -> Value:
     columns = [boxes, scores.unsqueeze(2), classes.cast(np.float32).unsqueeze(2), *extras]
     return boxes.builder.concat(columns, axis=2)
-
-
-def _centred(boxes: Value) -> Value:
-    low, high = boxes.builder.split(boxes, [2, 2], axis=2)
-    return boxes.builder.concat([(low + high) * 0.5, high - low], axis=2)
 
 
 def _flat(boxes: Value, scores: Value, classes: Value) -> Value:

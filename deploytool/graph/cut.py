@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from deploytool.graph.audit import is_nms
 from deploytool.graph.builder import DOMAIN, Builder, Value
 from deploytool.graph.flow import Flow, own_name
+from deploytool.graph.geometry import to_cxcywh
 from deploytool.graph.order import in_order
 from deploytool.graph.surgery import export_like
 from deploytool.spec.head import BOX_CHANNELS, Head
@@ -134,8 +135,7 @@ def _converted(graph: gs.Graph, tensors: Mapping[str, gs.Tensor], cut: Cut) -> g
         parts = builder.split(parts[0], [BOX_CHANNELS, cut.head.channels - BOX_CHANNELS], axis=1)
     boxes, scores = parts
     if cut.corners:
-        low, high = builder.split(boxes, [2, 2], axis=1)
-        boxes = builder.concat([(low + high) * 0.5, high - low], axis=1)
+        boxes = to_cxcywh(boxes, axis=1)
     head = builder.concat([boxes, scores.apply("Sigmoid") if cut.logits else scores], axis=1)
     head = head if cut.head.channel_axis == 1 else head.transpose(0, 2, 1)
     # These nodes now belong to the network. Under our own prefix they would come off with our NMS.

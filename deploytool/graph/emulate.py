@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,7 @@ def emulated(source: onnx.ModelProto) -> onnx.ModelProto:
 
 def _with_known_types(source: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX's tools pass over an unknown operator only in a domain of its own."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     for node in model.graph.node:
         if node.op_type == OPERATOR:
             node.domain = DOMAIN

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,9 +82,8 @@ def for_a_runtime(model: onnx.ModelProto) -> tuple[bytes, Path | None]:
         return model.SerializeToString(), None
     folder, copy = (
         Path(os.path.commonpath([place_of(each).file.parent for each in tensors])),
-        onnx.ModelProto(),
+        deepcopy(model),
     )
-    copy.CopyFrom(model)
     for tensor in outside(copy):
         place = place_of(tensor)
         point(tensor, place._replace(file=place.file.relative_to(folder)))

@@ -49,6 +49,11 @@ def box_table(
     return builder.concat([corners, area, groups.cast(np.float32).unsqueeze(0), *turns], axis=0)
 
 
+def to_cxcywh(boxes_xyxy: Value, axis: int) -> Value:
+    low, high = boxes_xyxy.builder.split(boxes_xyxy, [2, 2], axis)
+    return boxes_xyxy.builder.concat([(low + high) * 0.5, high - low], axis)
+
+
 def iou(a: Boxes, b: Boxes, pixel_offset: bool) -> Value:
     """0 between boxes of different groups."""
     if a.cos:

@@ -43,13 +43,13 @@ def _to_half(source: onnx.ModelProto, label: str) -> onnx.ModelProto:
         raise InputError(f"'{label}' has no layers to put in half precision", hint="leave --precision out")
     converted = gs.import_onnx(convert_float_to_float16(_cut_out(graph, network, label), keep_io_types=True))
 
-    outside = {name: tensor for name, tensor in graph.tensors().items() if isinstance(tensor, gs.Variable)}
+    beyond = {name: tensor for name, tensor in graph.tensors().items() if isinstance(tensor, gs.Variable)}
     for node in network:
         node.outputs = []
     border = {tensor.name for tensor in (*converted.inputs, *converted.outputs)}
     for node in converted.nodes:
-        node.inputs = [outside[each.name] if each.name in border else each for each in node.inputs]
-        node.outputs = [outside[each.name] if each.name in border else each for each in node.outputs]
+        node.inputs = [beyond[each.name] if each.name in border else each for each in node.inputs]
+        node.outputs = [beyond[each.name] if each.name in border else each for each in node.outputs]
     graph.nodes = [*converted.nodes, *(node for node in graph.nodes if node.outputs)]
     return export_like(source, graph.toposort())
 

@@ -36,6 +36,10 @@ def load_onnx(path: Path) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
     return model, (path, *attach(model, path))
 
 
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def inputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:
     """Without the weights that old exporters list as inputs."""
     weights = {tensor.name for tensor in model.graph.initializer}

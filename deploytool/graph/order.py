@@ -1,6 +1,7 @@
 """Nodes in the order that ONNX requires. Its runtimes also take others, and fp16 converters write them."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 
 import onnx
 
@@ -26,8 +27,7 @@ def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     order = node_order(model.graph)
     if order == sorted(order):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     del copy.graph.node[:]
     copy.graph.node.extend(model.graph.node[index] for index in order)
     return copy

@@ -13,7 +13,7 @@ from deploytool.boxes.table import joined
 from deploytool.graph.builder import LOWEST_OPSET, Builder, Value
 from deploytool.graph.consumers import in_form
 from deploytool.graph.inputs import embed_preprocessing, image_of
-from deploytool.graph.load import inputs_of
+from deploytool.graph.load import inputs_of, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.select import HeadFacts, promising, select_among
 from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
@@ -44,7 +44,7 @@ def under_contract(
     """All that the contract describes, and the contract itself."""
     spliced = splice(source, facts, contract.target, contract.suppression, contract.outputs, plan)
     if contract.outputs == "packed":
-        metadata = {entry.key: entry.value for entry in source.metadata_props}
+        metadata = metadata_of(source)
         onnx.helper.set_model_props(
             spliced.model, for_packed_outputs(metadata, contract, inputs_of(source)[0].shape)
         )
@@ -117,7 +117,7 @@ def postprocessing_alone(
 
 
 def embed_contract(model: onnx.ModelProto, contract: Contract) -> None:
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    metadata = metadata_of(model)
     onnx.helper.set_model_props(model, metadata | {METADATA_KEY: contract.model_dump_json()})
 
 

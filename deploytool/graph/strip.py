@@ -1,6 +1,7 @@
 """Taking deploytool's own nodes off a model again."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 
 import numpy as np
 import onnx
@@ -34,8 +35,7 @@ def as_dense(source: onnx.ModelProto) -> onnx.ModelProto:
     place = sparse_head_in(source)
     if place is None:
         return source
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     nodes, graph = source.graph.node, model.graph
     branch = next(
         (each.g for each in nodes[place].attribute if each.name == "else_branch"), onnx.GraphProto()

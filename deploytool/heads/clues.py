@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from deploytool.boxes.outputs import Outputs
+from deploytool.graph.class_count import classes_behind_labels
 from deploytool.graph.flow import Flow, Step
-from deploytool.graph.labels import classes_behind_labels
 from deploytool.graph.shapes import with_shapes
 from deploytool.heads.fitting import Fit, Fitter
 from deploytool.runtimes.model import Model

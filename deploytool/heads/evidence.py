@@ -12,7 +12,7 @@ from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import channels_first, class_probabilities, decode_batch
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats, Mask, centres, sides
-from deploytool.spec.head import SCORING, Head, Size
+from deploytool.spec.head import SCORING, Head, Size, cells_of
 
 STRIDES = (4, 8, 16, 32, 64, 128)
 ROUNDING = 1e-3
@@ -31,7 +31,7 @@ def grid_of(anchors: int, size: Size) -> Grid | None:
         for finest in range(len(STRIDES)):
             for coarsest in range(finest, len(STRIDES)):
                 strides = STRIDES[finest : coarsest + 1]
-                cells = sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in strides)
+                cells = sum(math.prod(cells_of(size, stride, "up")) for stride in strides)
                 if cells * per_cell == anchors:
                     return Grid(per_cell, strides)
     return None

@@ -175,7 +175,8 @@ FAMILIES = {each.name: tuple(form for form in _EVERY if form.name == each.name) 
 ALIASES = {"yolov6": "yolov5", "yolov9": "yolov8", "yolo11": "yolov8", "yolo12": "yolov8"}
 
 # The four ways to read one tensor of pixel boxes and probabilities.
-DECODINGS = YOLOV5, YOLOV8, YOLOV5_TRANSPOSED, YOLOV8_TRANSPOSED = _DECODED[:4]
+DECODINGS = _DECODED[:4]
+YOLOV5, YOLOV8 = DECODINGS[:2]
 
 
 def forms_of(*names: str) -> list[Family]:

@@ -10,7 +10,6 @@ from deploytool.boxes.geometry import Floats
 from deploytool.data.pixels import pixels_of, tensor_of
 from deploytool.errors import InputError
 from deploytool.runtimes.model import Model
-from deploytool.spec.contract import read_contract
 from deploytool.spec.metadata import read_notes
 from deploytool.spec.preprocess import PRESETS, Preprocess
 from deploytool.spec.tensors import bracketed
@@ -69,7 +68,7 @@ def stated_size(model: Model) -> tuple[tuple[int, int], str] | None:
             return (height, width), "model"
     if model.profile and len(usual := model.channels_first(model.profile.opt)) == 4:
         return (usual[2], usual[3]), "engine"
-    contract = read_contract(model.metadata, model.label)
+    contract = model.contract
     if contract and contract.input_size:
         return contract.input_size, "contract"
     size = read_notes(model.metadata).input_size

@@ -10,7 +10,7 @@ from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.settings import Layer, Settings, contract_settings, settle
 from deploytool.parity.results import Finding
 from deploytool.runs.subject import Facts, Subject
-from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.metadata import read_notes
@@ -32,12 +32,12 @@ class Claims:
 
 def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
     model, original = candidate.facts, reference.facts
-    contract, in_graph = read_contract(model.metadata, model.label), model.in_graph
+    contract, in_graph = model.contract, model.in_graph
     found: list[Layer] = [
         ("graph", in_graph),
         ("recording", {"preprocess": candidate.preprocess or reference.preprocess}),
     ]
-    if reference_contract := read_contract(original.metadata, original.label):
+    if reference_contract := original.contract:
         found.append(
             ("reference", {"preprocess": reference_contract.preprocess, "names": reference_contract.names})
         )

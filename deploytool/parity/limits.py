@@ -6,8 +6,8 @@ import numpy as np
 
 from deploytool.boxes.closeness import overlap_slack, score_slack
 from deploytool.boxes.detections import Detections
+from deploytool.boxes.twins import overlap_with_an_earlier_rival
 from deploytool.heads.settings import Settings
-from deploytool.parity.tally import overlap_with_an_earlier_rival
 from deploytool.spec.tolerances import Tolerances
 
 

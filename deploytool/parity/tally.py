@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats, blocks, iou
+from deploytool.boxes.geometry import Floats
 from deploytool.boxes.reasons import Reason
-from deploytool.boxes.suppress import groups
+from deploytool.boxes.twins import overlap_with_an_earlier_rival
 from deploytool.parity.judging import Judgement
 from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
 from deploytool.spec.suppression import Suppression
 
 FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
 CLASS_TIE_SHARE = 0.2  # of the budget: to final boxes, agnostic and multi-label NMS look just like these
-TWIN_IOU, TWIN_SHARE = 0.7, 0.3
 LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
 
 
@@ -117,31 +116,6 @@ class Tally:
             highest = float(overlap_with_an_earlier_rival(detections, self.spec).max())
             observed.highest_iou = max(observed.highest_iou or 0, highest)
         observed.most_boxes = max(observed.most_boxes, len(detections))
-
-
-def count_twins(found: Detections) -> Counter[bool]:
-    """Of the boxes above the usual threshold, which all but lie on a better one of their class."""
-    usual = Suppression()
-    return Counter(
-        (overlap_with_an_earlier_rival(found[found.scores > usual.conf].ranked(), usual) > TWIN_IOU).tolist()
-    )
-
-
-def too_many_twins(twins: int, boxes: int) -> str | None:
-    """A dense head without NMS has twins for most boxes, and a one-to-one head for a few."""
-    if twins <= max(FEWEST_EXCUSES, TWIN_SHARE * boxes):
-        return None
-    return f"it should need no NMS, but {twins} of its {boxes} boxes lie on a better one of their class"
-
-
-def overlap_with_an_earlier_rival(detections: Detections, spec: Suppression) -> Floats:
-    """For each box, its highest IoU with one before it that it competes with."""
-    boxes, group, order = detections.shapes, groups(detections.classes, spec), np.arange(len(detections))
-    highest = np.zeros(len(boxes), np.float32)
-    for block in blocks(len(boxes), len(boxes)):
-        rows, columns = np.nonzero((group[block, None] == group) & (order[block, None] < order))
-        np.fmax.at(highest, columns, iou(boxes[block][rows], boxes[columns], spec.pixel_offset))
-    return highest
 
 
 def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values: Floats) -> float | None:

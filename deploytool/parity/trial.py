@@ -10,10 +10,17 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
+from deploytool.boxes.twins import count_twins, too_many_twins
 from deploytool.data.batches import Batch
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
-from deploytool.parity.diagnosis.causes import diagnose, fault_in, malformations, other_head, other_settings
+from deploytool.parity.diagnosis.causes import (
+    fault_in,
+    likely_causes,
+    malformations,
+    other_head,
+    other_settings,
+)
 from deploytool.parity.diagnosis.sample import Sample
 from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
@@ -22,7 +29,7 @@ from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, judge_blank, judge_paths, judge_positions
 from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
-from deploytool.parity.tally import FEWEST_EXCUSES, Tally, count_twins, too_many_twins
+from deploytool.parity.tally import FEWEST_EXCUSES, Tally
 from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
@@ -204,7 +211,10 @@ class Trial:
             reference = self._reference.subject.facts
             known = other_settings(reference, self._judge.spec) or other_head(reference, self.claims.contract)
             causes = [
-                *(known or diagnose(self._sample, self._judge, self.tally, stages, self.candidate.facts)),
+                *(
+                    known
+                    or likely_causes(self._sample, self._judge, self.tally, stages, self.candidate.facts)
+                ),
                 *causes,
             ]
         return [*causes, *malformations(self._defects, causes)]

@@ -7,7 +7,6 @@ from typing import get_args
 
 from typing_extensions import Unpack
 
-from deploytool.data.batches import Progress
 from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import CannotRunError, InputError
@@ -16,6 +15,7 @@ from deploytool.parity.accuracy import Scorecard
 from deploytool.parity.claims import Claims, examine
 from deploytool.parity.results import Verdict
 from deploytool.parity.trial import Trial, run_of
+from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, images_of, open_subjects
 from deploytool.runs.subject import Subject, sound
 from deploytool.runtimes.catalogue import RUNTIMES, Runtime

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from deploytool.data.batches import Progress
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, refuse_to_overwrite, require_writable
@@ -16,6 +15,7 @@ from deploytool.graph.strip import postprocessing_of, without_postprocessing
 from deploytool.heads.asked import Asked
 from deploytool.heads.probe import choose_shape, photo_like
 from deploytool.heads.survey import NmsState, nms_in_graph, survey
+from deploytool.progress import Progress
 from deploytool.release.check import check_halved, follows_contract
 from deploytool.runtimes.engines.compiler import Compiled, compile_engine, require_builder
 from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, contract_path, is_engine

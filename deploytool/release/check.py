@@ -1,6 +1,7 @@
 """What `export` proves before it writes anything."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from operator import itemgetter
 
@@ -104,8 +105,7 @@ def _size_of(tensor: Floats) -> Size | None:
 
 
 def _with_head_exposed(spliced: Spliced, label: str) -> OnnxModel:
-    model = onnx.ModelProto()
-    model.CopyFrom(spliced.model)
+    model = deepcopy(spliced.model)
     model.graph.output.append(
         onnx.helper.make_tensor_value_info(spliced.head_tensor, onnx.TensorProto.FLOAT, None)
     )
@@ -128,7 +128,7 @@ def _run_like_source(
     try:
         outputs = result.run(tensor)
     except InputError as error:
-        raise CheckFailedError(problem, *map(str.strip, str(error).splitlines()[1:2]), hint=hint) from error
+        raise CheckFailedError(problem, *error.details[:1], hint=hint) from error
     if not _has_table(
         expected, table_in(outputs), head, _size_of(tensor), source.precision, result.precision
     ):

@@ -16,12 +16,6 @@ ODD_PIXELS = 20
 FREE_AXES = {"batch": (0,), "size": (2, 3), "all": (0, 2, 3)}
 
 
-def as_onnx(
-    source: Model, dims: tuple[int, ...], dynamic: Dynamic | None = None, opset: int | None = None
-) -> OnnxModel:
-    return unloaded_onnx(source, dims, dynamic, opset).within_supported_opset()
-
-
 def unloaded_onnx(
     source: Model, dims: tuple[int, ...], dynamic: Dynamic | None, opset: int | None
 ) -> OnnxModel:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats, Indices, Mask, sides
+from deploytool.boxes.geometry import Floats, Indices, Mask, to_cxcywh
 from deploytool.boxes.outputs import Outputs
 from deploytool.graph.cut import Cut, planted, with_head
 from deploytool.graph.flow import Step, own_name
@@ -95,7 +95,7 @@ class OldNms:
         outputs = self._run(planted(self.proto, values, looked_up[:2]))
         table = _looked_up(*(outputs[name] for name in looked_up)) if self.bare else _first_image(outputs)
         tolerances = TOLERANCES["fp32" if cut.parts[0].dtype == np.float32 else "fp16"]
-        codings = [scene.boxes_xyxy, *([_centred(scene.boxes_xyxy)] if self.takes_centres else [])]
+        codings = [scene.boxes_xyxy, *([to_cxcywh(scene.boxes_xyxy)] if self.takes_centres else [])]
         found = (_rows_of(table, scene, boxes, cut.head.classes, tolerances) for boxes in codings)
         return max(found, key=np.count_nonzero)
 
@@ -108,7 +108,7 @@ def _laid_out(scene: Detections, anchors: Indices, cut: Cut) -> dict[str, NDArra
     """The tensors at the cut, with the scene in every image."""
     head = cut.head
     rows = np.zeros((cut.parts[0].anchors, head.channels), np.float32)
-    rows[anchors, :BOX_CHANNELS] = scene.boxes_xyxy if cut.corners else _centred(scene.boxes_xyxy)
+    rows[anchors, :BOX_CHANNELS] = scene.boxes_xyxy if cut.corners else to_cxcywh(scene.boxes_xyxy)
     objectness = np.sqrt(scene.scores.max()) if head.objectness else 1
     first_class = head.span("classes").start
     rows[anchors, BOX_CHANNELS:first_class] = objectness
@@ -121,10 +121,6 @@ def _laid_out(scene: Detections, anchors: Indices, cut: Cut) -> dict[str, NDArra
         part.name: np.resize(each if part.channels_last else each.T, part.shape).astype(part.dtype)
         for part, each in zip(cut.parts, columns, strict=True)
     }
-
-
-def _centred(boxes_xyxy: Floats) -> Floats:
-    return np.hstack([(boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2, sides(boxes_xyxy)])
 
 
 def _first_image(outputs: Outputs) -> Floats:

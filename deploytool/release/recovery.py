@@ -30,7 +30,7 @@ from deploytool.heads.survey import nms_in_graph
 from deploytool.release.conversion import other_shapes
 from deploytool.release.old_nms import OldNms
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Family, Head
 from deploytool.spec.metadata import read_notes, without_nms_claims
@@ -77,7 +77,7 @@ class Recovered:
 
 def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovered | None:
     """None if there is nothing to take off."""
-    contract, nms = read_contract(source.metadata, source.label), nms_in_graph(source)
+    contract, nms = source.contract, nms_in_graph(source)
     ours = without_postprocessing(source.proto, contract.head) if contract else None
     if contract and ours and not _has_plain_boxes(contract):
         return _by_its_contract(source, ours, contract, shape, asked)

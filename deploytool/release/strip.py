@@ -25,8 +25,12 @@ class Stripped(Written):
 
 
 def refuse_idle_options(request: Request, **others: object) -> None:
-    others |= {"class_group": request.class_group, "preprocess": request.preprocess, **request.preprocessing}
-    if idle := [*request.suppression, *(name for name, value in others.items() if value)]:
+    others |= {"class_group": request.class_group, "preprocess": request.preprocess}
+    if idle := [
+        *request.suppression,
+        *request.preprocessing,
+        *(name for name, value in others.items() if value),
+    ]:
         raise InputError(
             f"{flag(idle[0])} has no effect with --strip, which only takes the NMS off",
             hint="leave it out of the flags and of any --config, or use --replace alone",

@@ -25,7 +25,7 @@ def triton_config(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], c
     batched = contract.outputs != "flat" and all(
         each.shape and isinstance(each.shape[0], str) for each in inputs
     )
-    on_tensorrt = contract.target not in ("onnxruntime", "portable")
+    on_tensorrt = contract.target in ("tensorrt", "efficientnms", "plugin")
 
     def listed(tensors: Sequence[TensorInfo]) -> str:
         return ",\n".join(_tensor(each, batched) for each in tensors)

@@ -17,6 +17,7 @@ CASE_OF = {
     "names-differ": "settings",
     "blank-image": "blank probe",
     "batch-dependent": "batch probe",
+    "paths-differ": "paths probe",
     "ap-drop": "average precision",
     "labels-mismatch": "average precision",
 }

@@ -11,6 +11,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import iou, outlines
 from deploytool.data.images import read_bgr
 from deploytool.data.pixels import Pixels
+from deploytool.reports.text import counted
 
 FONT, FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
 SMALLEST_SIDE = 500  # smaller images are enlarged, so that labels do not bury their objects
@@ -89,7 +90,7 @@ def _stacks(ranked: Detections) -> list[tuple[int, int]]:
 
 def captioned(panel: Pixels, title: str, boxes: int) -> Pixels:
     bar = np.full((BAR, panel.shape[1], 3), 255, np.uint8)
-    text = f"{title}: {boxes} {'box' if boxes == 1 else 'boxes'}"
+    text = f"{title}: {counted(boxes, 'box')}"
     cv2.putText(bar, text, (6, BAR - 9), FONT, 0.6, (0, 0, 0), 1, cv2.LINE_AA)
     return np.vstack([bar, panel])
 

@@ -158,7 +158,7 @@ def _written_rows(done: "Written", kind: str) -> list[Row]:
 
 def _head_rows(reading: Reading) -> list[Row]:
     head = reading.head
-    classes = head.classes - (head.background is not None)
+    classes = head.object_classes
     counts = [
         f"{classes} {'class' if classes == 1 else 'classes'}"
         + " and a background" * (classes < head.classes),

@@ -22,7 +22,6 @@ from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in
 from deploytool.runtimes.steered import Steered
-from deploytool.spec.contract import read_contract
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 
@@ -96,7 +95,7 @@ class Live(Subject):
 
     def network(self) -> Subject | None:
         model = self._model
-        contract = read_contract(model.metadata, model.label)
+        contract = model.contract
         if not (contract and isinstance(model, OnnxModel) and model.runtime == "onnxruntime"):
             return None
         if (proto := without_postprocessing(model.proto, contract.head)) is None:

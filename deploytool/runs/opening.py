@@ -6,22 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from deploytool.data.batches import Batch, Progress, stream
+from deploytool.data.batches import Batch, stream
 from deploytool.data.images import ImageFile
 from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike, sha256
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.detector import not_for_images
 from deploytool.heads.probe import InputShape, choose_shape, probe_tensor, stated_size
-from deploytool.heads.settings import Described
 from deploytool.heads.survey import Survey, nms_in_graph, survey
+from deploytool.progress import Progress
 from deploytool.runs.live import Live
 from deploytool.runs.recording import RECORD_AGAIN, Recording, is_recording
-from deploytool.runs.subject import Subject
+from deploytool.runs.subject import Facts, Subject
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_models
-from deploytool.spec.contract import read_contract
 from deploytool.spec.head import Head
 from deploytool.spec.options import Request
 from deploytool.spec.preprocess import PRESETS, Preprocess
@@ -77,13 +76,11 @@ def open_subjects(
                 hint=f"{RECORD_AGAIN}, with --input-shape {wanted[2]},{wanted[3]}",
             )
     # A head that is not recognised may still be the one that another model was exported as.
-    others: list[Described] = [
+    others: list[Facts | Model] = [
         *(each.facts for place, each in recorded.items() if place),
         *(each for place, each in models.items() if place),
     ]
-    declared = next(
-        (contract.head for each in others if (contract := read_contract(each.metadata, each.label))), None
-    )
+    declared = next((contract.head for each in others if (contract := each.contract)), None)
     subjects: dict[int, Subject] = {**recorded}
     asked = asked_for(request)
     asked = Asked(asked.forms, asked.classes or (declared.classes if declared else None))
@@ -172,7 +169,7 @@ def _survey(model: Model, shape: InputShape, asked: Asked, files: Sequence[Image
     try:
         outputs = model.run(probe_tensor(shape.dims))
     except InputError:
-        contract = read_contract(model.metadata, model.label)
+        contract = model.contract
         preprocess = contract.preprocess if contract else PRESETS["yolo"]
         for image in stream(files[:IMAGES_TRIED], shape.size, preprocess, 1, None) if shape.size else ():
             with suppress(InputError):

@@ -11,18 +11,18 @@ from typing_extensions import Unpack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.outputs import FinalBoxes, sampled
-from deploytool.data.batches import Batch, Progress, stream
+from deploytool.data.batches import Batch, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_models
 from deploytool.heads.settings import settle
+from deploytool.progress import Progress
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
 from deploytool.runs.recording import is_recording
 from deploytool.runs.subject import Crash, Facts, Output, Subject
-from deploytool.spec.contract import read_contract
 from deploytool.spec.options import Options, parse_options
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
@@ -60,7 +60,7 @@ def record(
     refuse_to_overwrite([path], [*subject.files, *(file.path for file in files), *names_files(request.names)])
     spare_models(path)
     facts = subject.facts
-    contract = read_contract(facts.metadata, facts.label)
+    contract = facts.contract
     settings = settle(
         request,
         facts,

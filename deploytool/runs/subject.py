@@ -12,7 +12,7 @@ from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.errors import InputError
 from deploytool.runtimes.catalogue import Runtime
-from deploytool.spec.contract import Side, read_contract
+from deploytool.spec.contract import Contract, Side, read_contract
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import Preprocess
@@ -38,9 +38,13 @@ class Facts(Frozen):
     batch_size: int
     one_to_one: bool = False  # it is trained to need no NMS
 
+    @property
+    def contract(self) -> Contract | None:
+        return read_contract(self.metadata, self.label)
+
     def built_in(self) -> dict[str, Any]:
         """The suppression settings of its contract, or of its graph where that shows them."""
-        contract = read_contract(self.metadata, self.label)
+        contract = self.contract
         return {**(contract.suppression.model_dump() if contract else {}), **self.in_graph}
 
 

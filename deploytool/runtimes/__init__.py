@@ -1,1 +1,1 @@
-"""PyTorch and ONNX Runtime behind one interface."""
+"""PyTorch, ONNX Runtime and TensorRT behind one interface."""

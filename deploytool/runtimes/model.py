@@ -64,9 +64,13 @@ class Model(ABC):
         return images[0]
 
     @cached_property
+    def contract(self) -> Contract | None:
+        return read_contract(self.metadata, self.label)
+
+    @cached_property
     def embedded(self) -> Contract | None:
         """Its contract, if the model takes pixels and normalises them itself."""
-        contract = read_contract(self.metadata, self.label) if self.input.dtype == "uint8" else None
+        contract = self.contract if self.input.dtype == "uint8" else None
         return contract if contract and contract.embedded_input and len(self.input.shape) == 4 else None
 
     @property

@@ -18,7 +18,7 @@ from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.external import for_a_runtime
 from deploytool.graph.flow import Flow
-from deploytool.graph.load import describe, inputs_of, load_onnx
+from deploytool.graph.load import describe, inputs_of, load_onnx, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.runtimes.catalogue import Source
@@ -53,7 +53,7 @@ class OnnxModel(Model):
             files=files,
             inputs=inputs_of(proto),
             outputs=describe(proto.graph.output),
-            metadata={entry.key: entry.value for entry in proto.metadata_props},
+            metadata=metadata_of(proto),
             precision=precision_of(flow),
             flow=flow,
             emulated=needs_emulation(proto),

@@ -1,5 +1,6 @@
 """An export with a sparse head, made to take the path that it is told to."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,8 @@ class Steered(OnnxModel):
     sparse = True
 
     def __init__(self, label: str, source: onnx.ModelProto) -> None:
-        model, place = onnx.ModelProto(), sparse_head_in(source)
+        model, place = deepcopy(source), sparse_head_in(source)
         assert place is not None
-        model.CopyFrom(source)
         model.graph.node[place].input[0] = PATH
         # With a default, it does not count as an input of the model.
         model.graph.input.append(onnx.helper.make_tensor_value_info(PATH, onnx.TensorProto.BOOL, []))

@@ -10,9 +10,11 @@ from deploytool.runtimes.model import Model
 from deploytool.runtimes.packages import require
 from deploytool.runtimes.sources import checkpoint_refusal, factory_in
 
+DEVICES = {None: "cpu", "pytorch-cuda": "cuda"}
+
 
 def open_pytorch(given: Source) -> Model:
-    source, rest, device = given.label, given.name, "cuda" if given.runtime else "cpu"
+    source, rest, device = given.label, given.name, DEVICES[given.runtime]
     if rest.startswith("ultralytics:"):
         path = Path(rest.removeprefix("ultralytics:"))
         read_start(path)  # Ultralytics would download a file that is missing

@@ -233,6 +233,10 @@ class Head(Family):
         return {role: many.get(role, 1) for role in ROLES if role in roles}
 
     @property
+    def object_classes(self) -> int:
+        return self.classes - (self.background is not None)
+
+    @property
     def channels(self) -> int:
         return sum(self.widths.values())
 

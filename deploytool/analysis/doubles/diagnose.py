@@ -16,11 +16,11 @@ from deploytool.analysis.doubles.strides import StrideTally
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, Stage, find_pairs
 from deploytool.boxes.suppress import emitted, merge
-from deploytool.data.batches import Progress
 from deploytool.data.names import class_name
 from deploytool.data.results import is_results
 from deploytool.errors import InputError
 from deploytool.files import PathLike
+from deploytool.progress import Progress
 from deploytool.spec.options import Options, parse_options
 
 

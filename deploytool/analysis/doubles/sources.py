@@ -15,7 +15,6 @@ from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import ranked_offers
-from deploytool.data.batches import Progress
 from deploytool.data.images import ImageFile, find_images, read_bgr
 from deploytool.data.labels import CocoId, default_image_ids
 from deploytool.data.names import read_names
@@ -27,9 +26,9 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.detector import RawHead
 from deploytool.heads.settings import Layer, Settings, settle
+from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Output, Subject, sound
-from deploytool.spec.contract import read_contract
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import Suppression
 
@@ -86,7 +85,7 @@ def from_model(
     truth = GroundTruth(Path(labels), files) if labels else None
     (given,) = open_subjects([model], request, files, allow_emulated)
     raw = unsuppressed(given, request)
-    contract = read_contract(given.facts.metadata, given.label)
+    contract = given.facts.contract
     if raw:
         subject, _, settings = raw
     else:

@@ -86,7 +86,7 @@ class Grid:
 
 def _modes(current: Suppression, head: Head) -> list[dict[str, Any]]:
     """The current way for classes to compete, and each that is one step from it."""
-    if head.classes - (head.background is not None) == 1:
+    if head.object_classes == 1:
         return [{}]
     labels = [] if "label" in head.roles else [{"multi_label": not current.multi_label}]
     return [{}, {"agnostic": not current.agnostic}, {"class_group": ()}, *labels]

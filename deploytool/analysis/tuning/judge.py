@@ -13,7 +13,7 @@ from deploytool.analysis.tuning.results import Point, Scored
 from deploytool.analysis.tuning.thresholds import Thresholds
 from deploytool.boxes.geometry import Doubles
 from deploytool.boxes.precision import Sample, summarised
-from deploytool.data.batches import Progress
+from deploytool.progress import Progress
 from deploytool.spec.frozen import as_flags
 from deploytool.spec.suppression import Suppression
 

@@ -1,6 +1,6 @@
 """One run of the model, every setting scored on its candidates, and a recommendation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,12 @@ from deploytool.analysis.tuning.judge import Judge
 from deploytool.analysis.tuning.results import SCORE_FLOOR, Scored, Tuning
 from deploytool.analysis.unsuppressed import unsuppressed
 from deploytool.boxes.precision import Sample
-from deploytool.data.batches import Progress
 from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 from deploytool.files import PathLike, require_suffix
+from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
-from deploytool.spec.contract import read_contract
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, parse_options
 from deploytool.spec.suppression import Method
@@ -62,7 +61,7 @@ def tune(
     subject, head, settings = raw
     subject.require_threshold(SCORE_FLOOR)
     categories = truth.categories(settings.names, head)
-    contract = read_contract(given.facts.metadata, given.label) if subject is not given else None
+    contract = given.facts.contract if subject is not given else None
     specs = grid.settings(settings.suppression.at(SCORE_FLOOR), head, contract.target if contract else None)
     # Both halves take about as long.
     running, scoring = (_half(progress, half) for half in (0, 1))
@@ -122,5 +121,5 @@ def _doubts(bench: Bench, best: Scored, conf: float, head: Head) -> Iterator[str
         yield "oriented boxes are scored by the upright ones around them"
 
 
-def _half(progress: Progress | None, half: int) -> Callable[[int, int], None]:
+def _half(progress: Progress | None, half: int) -> Progress:
     return lambda done, total: progress(50 * half + 50 * done // total, 100) if progress else None

@@ -9,7 +9,7 @@ from deploytool.data.batches import stream
 from deploytool.graph import audit
 from deploytool.parity.diagnosis.outputs import output_theories
 from deploytool.parity.diagnosis.residue import describe, strangers
-from deploytool.parity.diagnosis.sample import Case, Sample, Theory, differences, unmatched
+from deploytool.parity.diagnosis.sample import Case, Sample, Theory, count_unmatched, unmatched
 from deploytool.parity.diagnosis.suppression import Suspects
 from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
@@ -38,20 +38,21 @@ MALFORMATIONS = {
     "padding": ("dirty-padding", "zero the rows from num_dets on"),
     "num_dets": ("wrong-count", "return the number of valid rows"),
     "falling": ("unsorted", "sort by score after NMS, which orders by class on ONNX Runtime"),
+    "not in the batch": ("wrong-count", "number the images of a batch from 0"),
     "negative classes": ("classes-shifted", "return the model's own class index"),
 }
 
 
-def diagnose(
+def likely_causes(
     sample: Sample, judge: Judge, tally: Tally, stages: Sequence[Stage], candidate: Facts
 ) -> list[Cause]:
     cases, spec, tolerances = sample.cases(), judge.spec, judge.tolerances
-    at_first = differences(cases, tolerances)
+    at_first = count_unmatched(cases, tolerances)
     causes: list[Cause] = []
 
     def unexplained() -> bool:
         real = sum(replace(judge, spec=spec)(case.expected, case.actual, None).real for case in cases)
-        return differences(cases, tolerances) > LEFTOVER_SHARE * at_first and (
+        return count_unmatched(cases, tolerances) > LEFTOVER_SHARE * at_first and (
             not causes or real > LEFTOVER_SHARE * at_first
         )
 
@@ -134,7 +135,7 @@ def fault_in(sample: Sample, candidate: Subject, judge: Judge, preprocess: Prepr
             return ()
         own = postprocess(output.above(judge.spec.conf), judge.spec)
         if case.anchors:
-            stages["network"] += differences([replace(case, actual=own)], judge.tolerances)
+            stages["network"] += count_unmatched([replace(case, actual=own)], judge.tolerances)
         else:
             # Final boxes had a post-processing of their own, so only their values can blame the network.
             reverse = replace(
@@ -143,8 +144,10 @@ def fault_in(sample: Sample, candidate: Subject, judge: Judge, preprocess: Prepr
                 actual=case.expected,
                 anchors=output.above(case.expected.scores.min(initial=1) / 2),
             )
-            stages["network"] += round(strangers([reverse], judge) * differences([reverse], judge.tolerances))
-        stages["post-processing"] += differences([replace(case, expected=own)], judge.tolerances)
+            stages["network"] += round(
+                strangers([reverse], judge) * count_unmatched([reverse], judge.tolerances)
+            )
+        stages["post-processing"] += count_unmatched([replace(case, expected=own)], judge.tolerances)
     # Rounding in the network always moves a few boxes.
     return tuple(stage for stage, count in stages.items() if count > max(stages.values()) / 4)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats, sides
+from deploytool.boxes.geometry import Floats, from_cxcywh, sides
 from deploytool.boxes.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory
 from deploytool.parity.results import Cause
@@ -18,9 +18,7 @@ from deploytool.spec.tolerances import Tolerances
 PIXELS = "return x1, y1, x2, y2 in the pixels of the network's input"
 TO_XYXY: dict[str, Callable[[Floats], Floats]] = {
     "x1, y1, x2, y2": lambda boxes: boxes,
-    "centre x, centre y, width, height": lambda b: np.hstack(
-        [b[:, :2] - b[:, 2:] / 2, b[:, :2] + b[:, 2:] / 2]
-    ),
+    "centre x, centre y, width, height": from_cxcywh,
     "x, y, width, height": lambda boxes: np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
     "y1, x1, y2, x2": lambda boxes: boxes[:, [1, 0, 3, 2]],
 }

@@ -7,12 +7,11 @@ import numpy as np
 from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import area
-from deploytool.boxes.matching import match
-from deploytool.parity.diagnosis.sample import Case, differences
+from deploytool.boxes.twins import overlap_with_an_earlier_rival
+from deploytool.parity.diagnosis.sample import Case, count_unmatched
 from deploytool.parity.diagnosis.suppression import REPLACE
 from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
-from deploytool.parity.tally import overlap_with_an_earlier_rival
 from deploytool.spec.tolerances import TOLERANCES
 
 HALF_AREA = 65504 / 2  # two areas above this cannot be added in fp16
@@ -25,10 +24,7 @@ def describe(cases: Sequence[Case], judge: Judge, stages: Sequence[Stage]) -> Ca
         return Cause("no-boxes", "it finds nothing where the reference does", hint)
     if "network" in stages or (not stages and strangers(cases, judge) > 0.5):
         return _drift(cases, judge, certain=bool(stages))
-    unmatched = [
-        match(case.expected, case.actual, judge.tolerances).leftovers(case.expected, case.actual)
-        for case in cases
-    ]
+    unmatched = [case.leftovers(judge.tolerances) for case in cases]
     missing, extra = (Detections.joined(side) for side in zip(*unmatched, strict=True))
     doubles = Detections.joined(
         [
@@ -55,9 +51,7 @@ def strangers(cases: Sequence[Case], judge: Judge) -> float:
     for case in cases:
         if case.anchors:
             boxes, scores = case.anchors.boxes_xyxy, case.anchors.scores
-            extra = match(case.expected, case.actual, judge.tolerances).leftovers(case.expected, case.actual)[
-                1
-            ]
+            extra = case.leftovers(judge.tolerances)[1]
             for box, score, kind in zip(extra.boxes_xyxy, extra.scores, extra.classes, strict=True):
                 own = scores[close_boxes(boxes, box, judge.tolerances), kind : kind + 1]
                 gap = score - own if judge.spec.nms.startswith("soft") else np.abs(score - own)
@@ -71,9 +65,9 @@ def _drift(cases: Sequence[Case], judge: Judge, certain: bool) -> Cause:
         if certain
         else "its boxes are not the reference's, so its network probably gives other values"
     )
-    before = differences(cases, judge.tolerances)
+    before = count_unmatched(cases, judge.tolerances)
     for precision, looser in TOLERANCES.items():
-        if looser.score > judge.tolerances.score and differences(cases, looser) <= FEW * before:
+        if looser.score > judge.tolerances.score and count_unmatched(cases, looser) <= FEW * before:
             hint = f"--precision {precision} if it runs in that; otherwise compare the weights"
             return Cause("network-drift", f"{message}, by about as much as {precision} rounds", hint)
     hint = "compare the weights, and any resizing or normalising in the graph; keep sensitive layers in fp32"

@@ -28,6 +28,9 @@ class Case:
     actual: Detections
     anchors: Anchors | None
 
+    def leftovers(self, tolerances: Tolerances) -> tuple[Detections, Detections]:
+        return match(self.expected, self.actual, tolerances).leftovers(self.expected, self.actual)
+
 
 @dataclass(frozen=True, eq=False)
 class Theory:
@@ -80,5 +83,5 @@ def unmatched(cases: Sequence[Case], tolerances: Tolerances) -> Indices:
     return sizes.reshape(-1, 2) - matched[:, None]
 
 
-def differences(cases: Sequence[Case], tolerances: Tolerances) -> int:
+def count_unmatched(cases: Sequence[Case], tolerances: Tolerances) -> int:
     return int(unmatched(cases, tolerances).sum())

@@ -11,7 +11,7 @@ from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import candidates, postprocess, suppress
-from deploytool.parity.diagnosis.sample import Case, Theory, differences
+from deploytool.parity.diagnosis.sample import Case, Theory, count_unmatched
 from deploytool.parity.results import Cause, Observed
 from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.suppression import Method, Suppression
@@ -139,7 +139,7 @@ class Suspects:
 
     def _best_iou(self, theory: Callable[[float], Theory]) -> float:
         def misfit(value: float) -> int:
-            return differences(list(map(theory(value).undo, self._cases)), self._tolerances)
+            return count_unmatched(list(map(theory(value).undo, self._cases)), self._tolerances)
 
         misfits = {value: misfit(value) for value in STEPS}
         best = [value for value in STEPS if misfits[value] == min(misfits.values())]
@@ -165,7 +165,7 @@ class Suspects:
 
 def _as_a_head(case: Case, tolerances: Tolerances) -> Anchors | None:
     """With only final boxes, those of both sides stand in for the head."""
-    extra = match(case.expected, case.actual, tolerances).leftovers(case.expected, case.actual)[1]
+    extra = case.leftovers(tolerances)[1]
     rows = Detections.joined([case.expected, extra])
     if rows.defects() or not len(rows) or rows.classes.max() > MOST_CLASSES:
         return None

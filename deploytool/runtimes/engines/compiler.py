@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from deploytool.drafts import Drafts
 from deploytool.errors import CannotRunError
 from deploytool.graph.save import save_onnx
 from deploytool.graph.surgery import inlined
+from deploytool.progress import Progress
 from deploytool.runtimes.cuda import require_gpu
 from deploytool.runtimes.engines.backends import MODULES, PRODUCTS
 from deploytool.runtimes.engines.complaints import explain, without_noise
@@ -51,7 +52,7 @@ def compile_engine(
     profile: Profile,
     compute_capabilities: tuple[str, ...] = (),
     timing_cache: bytes | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Compiled:
     """A `timing_cache` of b"" starts a new one."""
     fused = any(node.op_type in FUSED_NAMES.values() for node in graph.proto.graph.node)
@@ -71,8 +72,7 @@ def compile_engine(
 
 def _for_any_parser(source: onnx.ModelProto) -> onnx.ModelProto:
     """TensorRT 8 reads no functions. And without its body, the kernel's node cannot fall back unseen."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     del model.functions[:]
     model.functions.extend(each for each in source.functions if each.name not in FUSED_NAMES.values())
     return inlined(model, ours_too=True)
@@ -83,7 +83,7 @@ def run_job(
     model: onnx.ModelProto,
     label: str,
     timing_cache: bytes | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="deploytool-") as name:
         folder = Path(name)
@@ -101,7 +101,7 @@ def run_job(
     )
 
 
-def _in_a_process(job: Job, folder: Path, label: str, progress: Callable[[int, int], None] | None) -> Outcome:
+def _in_a_process(job: Job, folder: Path, label: str, progress: Progress | None) -> Outcome:
     (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
     command = [sys.executable, "-m", "deploytool.runtimes.engines.worker"]
     environment = os.environ | {

@@ -18,8 +18,8 @@ from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.engine import Backend, Profile
 from deploytool.spec.tensors import TensorInfo, bracketed
 
-RUNTIMES: dict[Backend, Runtime] = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
-BACKENDS: dict[Runtime | None, Backend] = {runtime: backend for backend, runtime in RUNTIMES.items()}
+RUNTIME_OF: dict[Backend, Runtime] = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
+BACKENDS: dict[Runtime | None, Backend] = {runtime: backend for backend, runtime in RUNTIME_OF.items()}
 
 
 class EngineFile(Model):
@@ -34,7 +34,7 @@ class EngineFile(Model):
         profile = runner.profile()
         super().__init__(
             label=label,
-            runtime=RUNTIMES[built_by],
+            runtime=RUNTIME_OF[built_by],
             runtime_version=library.version,
             files=plan.files,
             inputs=(_within(runner.inputs[0], profile), *runner.inputs[1:]),
@@ -82,7 +82,7 @@ class BuiltOnTheSpot(Model):
         self._runner: Runner | None = None
         super().__init__(
             label=label,
-            runtime=RUNTIMES[backend],
+            runtime=RUNTIME_OF[backend],
             runtime_version=self._library.version,
             files=graph.files,
             inputs=graph.inputs,

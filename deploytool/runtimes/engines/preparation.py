@@ -14,7 +14,7 @@ from deploytool.graph.splice import under_contract
 from deploytool.graph.strip import without_postprocessing
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
-from deploytool.spec.contract import Contract, read_contract
+from deploytool.spec.contract import Contract
 from deploytool.spec.engine import Backend
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT
@@ -39,7 +39,7 @@ def prepare(
     source: OnnxModel, backend: Backend, target: Target | None = None, precision: Precision | None = None
 ) -> Prepared:
     require_one_input(source)
-    contract, proto = read_contract(source.metadata, source.label), source.proto
+    contract, proto = source.contract, source.proto
     if target and target not in BUILDABLE[backend]:
         raise InputError(
             f"--backend {backend} cannot build --target {target}",
