@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import BinaryIO
 
 from deploytool.errors import InputError
-from deploytool.files import require_writable
+from deploytool.files import real, require_writable
 
 
 class Drafts:
@@ -25,7 +25,7 @@ class Drafts:
         try:
             for draft, path in () if error else self._finished.items():
                 with _naming(path):
-                    draft.replace(path.resolve())
+                    draft.replace(real(path))
         finally:
             for draft in self._finished:
                 draft.unlink(missing_ok=True)
@@ -38,10 +38,12 @@ class Drafts:
     def open(self, path: Path) -> Iterator[BinaryIO]:
         with _naming(path):
             require_writable(path)
-            draft = path.resolve().with_name(f".deploytool-{secrets.token_hex(8)}")
+            draft = real(path).with_name(f".deploytool-{secrets.token_hex(8)}")
             draft.parent.mkdir(parents=True, exist_ok=True)
             self._finished[draft] = path
             with _nameless(draft.parent) or draft.open("xb") as file:
+                if path.exists() and os.name == "posix":
+                    os.fchmod(file.fileno(), path.stat().st_mode & 0o777)  # a private file stays so
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -78,23 +78,37 @@ def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None
             raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
 
 
-def spare_models(output: Path) -> None:
-    """For what is no model. One `output` in a config file reaches every command."""
-    if output.suffix.lower() in MODEL_SUFFIXES:
-        raise InputError(f"'{output}' is a name for a model, and this is none", hint="another path for -o")
+def spare_other_kinds(output: Path, own: str = "") -> None:
+    """For an output that may have any name. One `output` in a config file reaches every command."""
+    suffix = output.suffix.lower()
+    if suffix in MODEL_SUFFIXES and suffix != own:
+        kind = "another kind of model" if own else "a model, and this is none"
+        raise InputError(f"'{output}' is a name for {kind}", hint="another path for -o")
+    if output.is_file() and (suffix in (".yaml", ".yml", ".toml") or _holds_labels(output)):
+        raise InputError(f"writing '{output}' would overwrite labels or settings", hint="another path for -o")
+
+
+def _holds_labels(path: Path) -> bool:
+    with _reading(path) as file:
+        return path.suffix.lower() == ".json" and any(b'"annotations"' in line for line in file)
 
 
 def require_suffix(path: Path, option: str, *suffixes: str) -> None:
     """For an output of one kind, which then cannot replace a file of another."""
-    if path.resolve().suffix.lower() not in suffixes:
+    if real(path).suffix.lower() not in suffixes:
         raise InputError(f"'{path}' is no name for {option}", hint=f"one that ends in {suffixes[0]}")
     require_writable(path)
+
+
+def real(path: Path) -> Path:
+    """Unlike `Path.resolve`, it takes a link that leads in a circle."""
+    return Path(os.path.realpath(path))
 
 
 def require_writable(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    folder = next(parent for parent in real(path).parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(
             f"cannot write '{path}': '{folder}' is not a folder that you may write in",

@@ -177,3 +177,35 @@ def test_a_contract_that_cannot_be_read(cli, raw, exported, scenes, tmp_path, ch
 def test_the_api_raises_what_the_cli_prints(raw, tmp_path):
     with pytest.raises(deploytool.InputError, match="--confidence"):
         deploytool.export(raw, tmp_path / "out.onnx", confidence=0.3)
+
+
+def test_labels_lists_photos_and_checkpoints_are_spared(cli, exported, scenes, tmp_path):
+    kept = {
+        "a.txt": b"0 .5 .5 .1 .1",
+        "list.txt": b"a.jpg",
+        "l.json": b'{"annotations": []}',
+        "best.pt": b"PK",
+    }
+    kept |= dict.fromkeys(["a.jpg", "a.png"], (scenes / "000002.png").read_bytes())
+    for name, content in kept.items():
+        (tmp_path / name).write_bytes(content)
+    images = [exported, "--images", tmp_path / "list.txt"]
+    for form in ("yolo", "images"):
+        assert cli("predict", *images, "--format", form, "-o", tmp_path).refused("another folder")
+        assert [cli("predict", *images, "--format", form, "-o", tmp_path / ".new").status for _ in "12"] == [
+            0,
+            0,
+        ]
+    for name in ("list.txt", "l.json"):
+        assert cli("predict", *images, "--format", "coco", "-o", tmp_path / name).refused("overwrite")
+        assert cli("record", *images, "-o", tmp_path / name).refused("overwrite")
+    assert cli("export", exported, "--replace", "-o", tmp_path / "best.pt").refused("another kind")
+    assert {name: (tmp_path / name).read_bytes() for name in kept} == kept
+
+
+def test_paths_that_cannot_be_meant(cli, raw, scenes, tmp_path):
+    assert "it is empty" in cli("predict", raw, "--images", "").err
+    assert cli("export", raw, "-o", tmp_path / ("x" * 300)).refused("too long")
+    (tmp_path / "r.json").touch(0o600)
+    cli("predict", raw, "--images", scenes / "000002.png", "-o", tmp_path / "r.json")
+    assert (tmp_path / "r.json").stat().st_mode & 0o777 == 0o600

@@ -172,3 +172,13 @@ def test_a_triton_config_is_written_only_under_its_own_name(cli, raw, tmp_path):
     assert cli("export", raw, "-o", out, "--triton-config", out.parents[1] / "config.pbtxt").status == 0
     text = (out.parents[1] / "config.pbtxt").read_text()
     assert all(f'name: "{each.name}"' in text for each in onnx.load(out).graph.output)
+
+
+def test_two_exports_that_embed_other_preprocessings_do_not_pass(raw, scenes, tmp_path):
+    right, wrong = (
+        deploytool.export(raw, tmp_path / f"{order}.onnx", embed_preprocess=True, channels=order).path
+        for order in ("rgb", "bgr")
+    )
+    for stated in ({}, {"channels": "bgr"}):
+        (comparison,) = deploytool.verify(right, wrong, scenes / "000002.png", **stated).comparisons
+        assert "contract-differs" in [finding.code for finding in comparison.findings]

@@ -68,10 +68,19 @@ def test_folders_globs_and_lists_find_the_same(scenes, tmp_path, monkeypatch):
     for name in ("a/1.png", "b/1.png", "a/.DS_Store", "a/1.txt", "a/Thumbs.db", "__MACOSX/._1.png"):
         shutil.copy(scenes / "000002.png", root / name)
     (root / "a" / "loop").symlink_to(root)
-    (root / "val.txt").write_text('./b/1.png \n\n# first\n"a\\1.png"\nb/1.png\n', "utf-8-sig", newline="\r\n")
+    (root / "val.txt").write_text('./b/1.png \n\n"a\\1.png"\nb/1.png\n', "utf-8-sig", newline="\r\n")
     (root / "b" / "from here.txt").write_text("set [1]/a/1.png\n" + str(root / "b/1.png"))
     monkeypatch.chdir(tmp_path)
-    for where in (root, "set [1]", "set*/?/*.png", "set*", root / "val.txt", root / "b" / "from here.txt"):
+    for where in (
+        root,
+        "set [1]",
+        "set*/?/*.png",
+        "set*",
+        "set [[]1]/**/*.png",
+        "set [1]/**/1.png",
+        root / "val.txt",
+        root / "b" / "from here.txt",
+    ):
         assert [file.name for file in find_images(where)] == ["a/1.png", "b/1.png"]
     (root / "b" / "1.png").unlink()
     with pytest.raises(deploytool.InputError, match=r"val\.txt.*b/1\.png"):
@@ -95,6 +104,7 @@ def cut_jpeg(path):
         ("cut.jpg", cut_jpeg, "damaged"),
         ("empty.png", lambda path: path.touch(), "is empty"),
         ("gone.png", lambda path: path.symlink_to("nowhere"), "No such file"),
+        ("unmounted", lambda path: path.symlink_to("nowhere"), "leads nowhere"),
         ("phone.HEIC", lambda path: path.write_bytes(b"ftypheic"), "not read"),
         ("huge.png", huge_png, "30000x30000"),
     ],
@@ -110,5 +120,6 @@ def test_a_folder_that_may_not_be_read(scenes, monkeypatch):
         raise PermissionError(13, "Permission denied")
 
     monkeypatch.setattr(os, "scandir", forbidden)  # root may read any
-    with pytest.raises(deploytool.InputError, match="Permission denied"):
-        find_images(scenes)
+    for where in (scenes, scenes / "*.png"):
+        with pytest.raises(deploytool.InputError, match="Permission denied"):
+            find_images(where)

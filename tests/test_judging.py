@@ -162,5 +162,5 @@ def test_a_few_boxes_are_excused_unless_none_may_be(share, findings):
 
 
 def test_rows_of_an_image_beyond_the_batch_have_a_cause():
-    (found,) = read_final({"output0": np.array([[1, 0, 0, 9, 9, 0.5, 2]], np.float32)}, 1, {})
+    (found,) = read_final({"output0": np.array([[1, 0.5, 0.5, 9.5, 9.5, 0.5, 2]], np.float32)}, 1)
     assert [cause.code for cause in malformations(found.layout_defects, [])] == ["wrong-count"]

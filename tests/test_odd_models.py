@@ -46,8 +46,14 @@ def test_uint8_and_channels_last(raw, scenes, tmp_path, last, dtype):
         return (images.permute(0, 3, 1, 2) if last else images).float() / (255 if dtype == torch.uint8 else 1)
 
     example = (EXAMPLE.permute(0, 2, 3, 1) if last else EXAMPLE).to(dtype)
-    done = passes_as_the_clean_one(to_onnx(Before(to_planes), tmp_path / "m.onnx", example), raw, scenes)
-    assert (done.input.shape, done.contract.input_size) == (example.shape, (256, 256))
+    done = passes_as_the_clean_one(
+        to_onnx(
+            Before(to_planes), tmp_path / "m.onnx", example, dynamic_axes={"images": {} if last else {1: "c"}}
+        ),
+        raw,
+        scenes,
+    )
+    assert (done.input.shape[2:], done.contract.input_size) == (example.shape[2:], (256, 256))
     if dtype == torch.uint8:
         usual, other = (
             deploytool.predict(tmp_path / "m.onnx", scenes / "000002.png", std=std) for std in (255, 1)
@@ -181,6 +187,16 @@ def test_external_data_stays_within_the_folder(cli, raw, tmp_path, location, whe
     assert cli("export", folder / "m.onnx", "-o", folder / "out.onnx").refused(
         "not within the model's folder"
     )
+
+
+def test_external_data_without_lengths(apart, raw, scenes):
+    model = onnx.load(apart, load_external_data=False)
+    for tensor in model.graph.initializer:
+        del tensor.external_data[2:]
+    apart.write_bytes(model.SerializeToString())
+    assert deploytool.verify(
+        raw, deploytool.export(apart, apart.with_name("out.onnx")).path, scenes / FEW
+    ).passed
 
 
 def test_a_download_cache_of_links(apart, raw, scenes, tmp_path):

@@ -17,7 +17,7 @@ from deploytool.data.labels import CocoId
 from deploytool.data.results import Result, distinct, places, read_results
 from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_suffix
+from deploytool.files import PathLike, refuse_to_overwrite, require_suffix, spare_other_kinds
 from deploytool.spec.options import require_choice
 
 MOST_IN_A_GROUP = 20_000  # the work grows with its square
@@ -73,6 +73,7 @@ def fuse(
     require_choice("scoring", scoring, get_args(Scoring))
     require_suffix(path, "-o", ".json")
     refuse_to_overwrite([path], paths)
+    spare_other_kinds(path)
     pool, warnings = _pooled(paths)
     _require_same_ids(pool, paths)
 

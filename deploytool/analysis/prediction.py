@@ -106,6 +106,7 @@ def predict(
             found.append(image)
     read = [
         *(path for each in subjects for path in each.files),
+        Path(images),
         *(file.path for file in files),
         *names_files(request.names),
     ]

@@ -84,6 +84,11 @@ def _explained(error: BaseException) -> tuple[int, str]:
                 InputError.exit_status,
                 f"error: cannot write: {error.strerror}\n  try: room for the output and in TMPDIR",
             )
+        case OSError(errno=errno.EACCES | errno.ENAMETOOLONG | errno.ELOOP | errno.EROFS) if error.filename:
+            return (
+                InputError.exit_status,
+                f"error: cannot use '{error.filename}': {error.strerror}\n  try: check the path",
+            )
     return INTERNAL_ERROR, f"{traceback.format_exc()}internal error: this is a bug in deploytool"
 
 

@@ -10,7 +10,15 @@ from click.core import ParameterSource
 from deploytool.cli.config import load_config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-PATH = click.Path(path_type=Path)
+
+
+class _NamedPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """An unset variable in a pipeline would otherwise mean the current folder."""
+        return self.fail("it is empty", param, ctx) if value == "" else super().convert(value, param, ctx)
+
+
+PATH = _NamedPath(path_type=Path)
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:

@@ -1,12 +1,12 @@
 """Finding and reading image files."""
 
-import glob
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 import cv2
@@ -18,23 +18,11 @@ from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, read_text
 
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".jpe",
-    ".mpo",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".jp2",
-    ".ppm",
-    ".pgm",
+    *(".jpg", ".jpeg", ".jfif", ".jpe", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff"),
+    *(".gif", ".jp2", ".ppm", ".pgm", ".pnm"),
 )
 # Passing these over would shrink a sample unseen. OpenCV reads AVIF, but not its rotation.
-UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
+UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 LIST_SUFFIXES = (".txt", ".lst")
 MOST_PIXELS = 2**28
 
@@ -48,12 +36,19 @@ class ImageFile:
 def find_images(where: PathLike) -> list[ImageFile]:
     """Those in a folder and below it, a glob's matches, those of a list, or one file. In order of name."""
     given = Path(where)
+    if where == "":
+        raise InputError("--images is empty", hint="a folder, or . for the current one")
     if given.is_dir():
         images, root = _images_among([given]), given
     elif given.is_file() and given.suffix.lower() not in LIST_SUFFIXES:
         images, root = [given], given.parent
     else:
-        images = _listed(given) if given.is_file() else _images_among(_matches(given))
+        matched = [] if given.is_file() else list(_matches(Path(), given.parts))
+        if not (matched or given.is_file()):
+            raise InputError(
+                f"'{where}' does not exist", hint="--images with a folder, a file, a list or a glob"
+            )
+        images = _images_among(matched) if matched else _listed(given)
         root = Path(os.path.commonpath([os.path.abspath(each.parent) for each in images] or ["."]))  # noqa: PTH100
     if not images:
         raise InputError(
@@ -67,33 +62,51 @@ def find_images(where: PathLike) -> list[ImageFile]:
     return [ImageFile(named[name], name.as_posix()) for name in sorted(named)]
 
 
-def _matches(pattern: Path) -> list[Path]:
-    if found := [Path(name) for name in glob.glob(os.path.expanduser(pattern), recursive=True)]:  # noqa: PTH207, PTH111
-        return found
-    raise InputError(f"'{pattern}' does not exist", hint="--images with a folder, a file, a list or a glob")
+def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
+    """As `glob` would, which however skips a folder that it cannot read, and follows links in circles."""
+    if not parts:
+        yield folder
+    elif folder.is_dir():
+        part, *rest = parts
+        if part == "**":
+            found = [folder, *filter(Path.is_dir, _below(folder))] if rest else [folder]
+        elif os.path.lexists(folder / part):
+            found = [folder / part]
+        else:
+            found = [entry for entry in _entries(folder) if fnmatch(entry.name, part)]
+        for each in found:
+            yield from _matches(each, rest)
 
 
 def _images_among(paths: Iterable[Path]) -> list[Path]:
-    files = (file for path in paths for file in (_below(path) if path.is_dir() else [path]))
-    return [file for file in files if file.suffix.lower() in SUFFIXES + UNREADABLE]
+    found = [each for path in paths for each in (_below(path) if path.is_dir() else [path])]
+    if lost := next((each for each in found if not each.suffix and not each.exists()), None):
+        raise InputError(f"'{lost}' is a link that leads nowhere", hint="mend or remove it")
+    return [each for each in found if each.suffix.lower() in SUFFIXES + UNREADABLE and not each.is_dir()]
 
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Without hidden files. A link may lead elsewhere, but not in a circle."""
-    if (real := folder.resolve()) in above:
-        return
+    """Its files and folders. A link may lead elsewhere, but not in a circle."""
+    above = (*above, folder.resolve())
+    for entry in _entries(folder):
+        if not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in above:
+            yield entry
+            yield from _below(entry, above)
+
+
+def _entries(folder: Path) -> list[Path]:
     try:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+        return [Path(entry) for entry in os.scandir(folder) if not entry.name.startswith(".")]
     except OSError as error:
         raise InputError(f"cannot read '{folder}': {error.strerror}", hint="check its permissions") from error
-    for entry in entries:
-        yield from _below(Path(entry), (*above, real)) if os.path.isdir(entry) else [Path(entry)]  # noqa: PTH112
 
 
 def _listed(path: Path) -> list[Path]:
     """A path on each line, from the list's own folder or else from the current one."""
     lines = (line.strip().strip('"') for line in read_text(path, LARGEST_FILE_BYTES).splitlines())
-    names = [line.replace("\\", "/") for line in lines if line and not line.startswith("#")]
+    names = [line.replace("\\", "/") for line in lines if line]
     is_file = os.path.isfile  # which takes a line of any length
     missing = {base: [name for name in names if not is_file(base / name)] for base in (path.parent, Path())}
     base = min(missing, key=lambda each: len(missing[each]))

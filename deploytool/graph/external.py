@@ -1,6 +1,8 @@
 """Tensors whose values are in another file. In memory, each names that file by its whole path."""
 
+import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import onnx
 
 from deploytool.errors import InputError
+from deploytool.files import real
 
 ONE_FILE_BYTES = 2_000_000_000  # protobuf holds little more
 SMALLEST_OUTSIDE_BYTES = 65_536  # shapes, scales and thresholds stay where the graph's readers look for them
@@ -67,7 +70,7 @@ def attach(model: onnx.ModelProto, path: Path) -> list[Path]:
         for tensor, place in zip(tensors, places, strict=True):
             if whole or place.length < SMALLEST_OUTSIDE_BYTES:
                 take_in(tensor)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"cannot read the external data of '{path}'",
             str(error)[:400],
@@ -96,17 +99,21 @@ def _stated_place(tensor: onnx.TensorProto, model: Path) -> Place:
     file = model.parent / location
     # A download cache links a model and its data to one other folder.
     homes = (model.parent.resolve(), model.resolve().parent)
-    if Path(location).is_absolute() or not any(
-        Path(os.path.realpath(file)).is_relative_to(each) for each in homes
-    ):
+    if Path(location).is_absolute() or not any(real(file).is_relative_to(each) for each in homes):
         raise ValueError(f"'{location}' is not within the model's folder")
     if not file.is_file():
         raise ValueError(f"there is no file '{file}'")
     offset, size = int(entries.get("offset", 0)), file.stat().st_size
-    length = int(entries.get("length", size - offset))
+    length = int(entries.get("length") or _bytes_of(tensor))
     if not 0 <= offset <= offset + length <= size:
         raise ValueError(f"'{file}' is cut short")
     return Place(file, offset, length)
+
+
+def _bytes_of(tensor: onnx.TensorProto) -> int:
+    narrow = re.search(r"(?:INT|FLOAT)([246])(?!\d)", onnx.TensorProto.DataType.Name(tensor.data_type))
+    bits = int(narrow[1]) if narrow else 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return (math.prod(tensor.dims) * bits + 7) // 8
 
 
 def _of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -43,7 +43,7 @@ def choose_shape(model: Model, wanted: Sequence[int | None] | None) -> InputShap
             asked = bracketed(tuple(size or "_" for size in wanted))
             raise InputError(
                 f"'{model.label}' takes {bracketed(declared)}, not {asked}",
-                hint="one input size for every model; --input-shape can only set the sizes that are free",
+                hint="one input size for every model; --input-shape, always B,C,H,W, sets only free sizes",
             )
         free, origin = tuple(size or usual for size, usual in zip(wanted, (1, 3, 0, 0), strict=True)), "given"
     elif is_image and not all(isinstance(size, int) for size in declared[2:]):

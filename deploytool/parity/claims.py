@@ -63,6 +63,8 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         ]
         if contract and original.head:
             findings += _against_the_reference(contract.head, original.head)
+        if contract and reference_contract:
+            findings += _other_preprocessing(contract, reference_contract, settings)
         findings += _reordered_names(settings.names, read_notes(original.metadata).names)
     if not findings:
         settings.suppression.require_sense()
@@ -116,6 +118,14 @@ def _against_the_user(contract: Contract | None, settings: Settings, asked: Aske
         if expected not in (None, declared[name]) and (name, declared[name]) != ("names", None):
             message = f"{flag(name)} expects {expected!s:.100}, but the contract says {declared[name]!s:.100}"
             yield Finding("contract-differs", message, EXPORT_AGAIN)
+
+
+def _other_preprocessing(own: Contract, reference: Contract, settings: Settings) -> Iterator[Finding]:
+    """One tensor goes to both, so no box would show it. The user can overrule only what is not in a graph."""
+    overruled = settings.origins["preprocess"] == "given" and not reference.embedded_input
+    if not (overruled or own.preprocess.agrees_with(reference.preprocess)):
+        message = f"its preprocessing is {own.preprocess}, but the reference's is {reference.preprocess}"
+        yield Finding("contract-differs", message, f"export it again with {reference.preprocess.flags}")
 
 
 def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) -> Iterator[Finding]:

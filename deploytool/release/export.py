@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256
+from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256, spare_other_kinds
 from deploytool.graph.audit import precision_of
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.external import ONE_FILE_BYTES
@@ -49,6 +49,7 @@ from deploytool.spec.tensors import OutputForm, Precision
 
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
+BARE_PIXELS = "feed it whole pixels: the mean and std below are taken to be in its graph"
 NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
 
@@ -188,6 +189,7 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
         )
     (source,) = open_models([model], request)
     refuse_to_overwrite([path], [*source.files, *source.imported, *names_files(request.names)])
+    spare_other_kinds(path, own=".onnx")
     require_writable(path)
     _refuse_large(source)
     return source
@@ -239,6 +241,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
         warnings=(
             *raw.warnings,
             *(recovered.doubts(settings) if recovered else ()),
+            *([BARE_PIXELS] if converted.takes_bare_pixels else []),
             *doubts_of_consumers(contract, inputs),
         ),
         replaced=recovered.removal if recovered else None,

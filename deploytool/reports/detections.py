@@ -1,6 +1,7 @@
 """Predictions as COCO JSON, YOLO text or pictures."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,7 +13,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import outlines
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, spare_models
+from deploytool.files import PathLike, read_text, refuse_to_overwrite, spare_other_kinds
 from deploytool.reports.pictures import picture
 from deploytool.spec.options import require_choice
 
@@ -25,7 +26,7 @@ def save_predictions(predictions: Predictions, output: PathLike, format: Format 
     root, inputs = Path(output), predictions.inputs
     if format == "coco":
         refuse_to_overwrite([root], inputs)
-        spare_models(root)
+        spare_other_kinds(root)
         write_atomically(root, to_coco(predictions).encode())
         return
     paths = [
@@ -34,6 +35,7 @@ def save_predictions(predictions: Predictions, output: PathLike, format: Format 
     ]
     refuse_to_overwrite(paths, inputs)
     _refuse_collisions(paths, predictions)
+    (_spare_labels if format == "yolo" else _spare_photos)(paths, predictions)
     with Drafts() as drafts:
         for path, image in zip(paths, predictions.images, strict=True):
             drafts.write(
@@ -157,3 +159,20 @@ def _refuse_collisions(paths: list[Path], predictions: Predictions) -> None:
                 f"'{owners[path]}' and '{image.file.name}' would both be written to '{path}'",
                 hint="rename one of them",
             )
+
+
+def _spare_labels(paths: list[Path], predictions: Predictions) -> None:
+    """A row of ours has a score, so one value more than a label's, however long its outline is."""
+    for path, image in zip(paths, predictions.images, strict=True):
+        row = read_text(path, may_be_empty=True).strip().partition("\n")[0] if path.is_file() else ""
+        keypoints = image.detections.extras.get("keypoints", np.empty((0, 0)))
+        if row and (len(row.split()) == 5 or (len(row.split()) - math.prod(keypoints.shape[1:])) % 2):
+            raise InputError(f"'{path}' holds labels, not predictions", hint="another folder for -o")
+
+
+def _spare_photos(paths: list[Path], predictions: Predictions) -> None:
+    folders = {image.file.path.parent.resolve() for image in predictions.images}
+    if taken := next((path for path in paths if path.exists() and path.parent.resolve() in folders), None):
+        raise InputError(
+            f"writing '{taken}' would overwrite a file among the images", hint="another folder for -o"
+        )

@@ -16,7 +16,7 @@ from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_models
+from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_other_kinds
 from deploytool.heads.settings import settle
 from deploytool.progress import Progress
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
@@ -57,8 +57,10 @@ def record(
     if is_recording(Path(model)):
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
     (subject,) = open_subjects([model], request, files, allow_emulated, as_it_is=True)
-    refuse_to_overwrite([path], [*subject.files, *(file.path for file in files), *names_files(request.names)])
-    spare_models(path)
+    refuse_to_overwrite(
+        [path], [*subject.files, Path(images), *(file.path for file in files), *names_files(request.names)]
+    )
+    spare_other_kinds(path)
     facts = subject.facts
     contract = facts.contract
     settings = settle(

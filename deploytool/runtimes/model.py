@@ -80,7 +80,9 @@ class Model(ABC):
     @property
     def takes_bare_pixels(self) -> bool:
         """Whole ones, which it normalises in a way of its own. Its tensors are given from 0 to 1."""
-        return self.input.dtype == "uint8" and self.image_shape[1:2] == (3,) and not self.embedded
+        channels = self.image_shape[1] if len(self.input.shape) == 4 else None
+        colour = not self.input.shape or channels == 3 or isinstance(channels, str)
+        return self.input.dtype == "uint8" and colour and not self.embedded
 
     def channels_first(self, dims: Sequence[T]) -> tuple[T, ...]:
         """From the order of its own input's axes to the one that everything else here is in."""
