@@ -135,7 +135,7 @@ def test_input_past_the_limits_is_refused_in_little_memory(raw, exported, scenes
             "characters",
         ),
         (["export", raw, "-o", tmp_path / "out.onnx", "--max-candidates", 10**9], "100000"),
-        (["export", parsed(tmp_path / "bomb.onnx", bomb), "-o", tmp_path / "out.onnx"], "allocate"),
+        (["export", parsed(tmp_path / "bomb.onnx", bomb), "-o", tmp_path / "out.onnx"], "alloc"),
     ]
     commands = [list(map(str, arguments)) for arguments, _ in cases]
     prelude = "from deploytool.cli.main import run\n"

@@ -12,7 +12,6 @@ Result = TypeVar("Result")
 
 
 def emit(result: Result, report: Callable[[Result], Iterable["RenderableType"]], as_json: bool) -> None:
-
     from deploytool.reports import documents, text
 
     if as_json:

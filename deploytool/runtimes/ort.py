@@ -142,7 +142,7 @@ class OnnxModel(Model):
             return CannotRunError(
                 problem, gist(error), hint="a newer onnxruntime, or a model of standard operators"
             )
-        return InputError(problem, gist(error), hint="export the model again")
+        return run_failure(problem, gist(error), hint="export the model again")
 
 
 def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) -> Outputs:
