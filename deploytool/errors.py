@@ -32,7 +32,8 @@ class CannotRunError(DeploytoolError):
 def run_failure(problem: str, cause: str, hint: str) -> DeploytoolError:
     """A GPU or memory that gives out is no fault of the model or of its input."""
     if re.search(
-        r"CUDA (error|failure|out of memory)|CU(DNN|BLAS)_STATUS|CUDNN failure|Failed to allocate memory|bad_alloc",
+        r"CUDA (error|failure|out of memory)|CU(DNN|BLAS)_STATUS|CUDNN failure"
+        r"|Failed to allocate memory|bad_alloc",
         cause,
         re.IGNORECASE,
     ):
