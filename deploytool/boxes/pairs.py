@@ -58,16 +58,17 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
     """Those with an IoU over `overlap` have a cause, as do nested ones, and tiny ones near `threshold`."""
     upright, oriented = ranked.upright().boxes_xyxy, "angles" in ranked.extras
     better, worse, ious, inside = _touching(ranked, min(overlap, NEAR, threshold / 2))
-    a, b = upright[better], upright[worse]
+    small = (sides(upright).min(1) < TINY_SIDE) & (not oriented)
     alike, close = ranked.classes[better] == ranked.classes[worse], ious > np.float32(overlap)
     nested = alike & inside & ~close
-    tiny = alike & (np.maximum(sides(a).min(1), sides(b).min(1)) < TINY_SIDE) & (not oriented)
-    tiny[tiny] = _rounding_decides(a[tiny], b[tiny], np.float32(threshold))
+    tiny, apart = alike & small[better] & small[worse], close.copy()
+    apart[close] = _apart(upright.take(better[close], axis=0), upright.take(worse[close], axis=0))
+    tiny[tiny] = _rounding_decides(upright[better[tiny]], upright[worse[tiny]], np.float32(threshold))
     tests: dict[Cause, Mask] = {
         "tiny": tiny,
         "split": _among_several(upright, better, worse, nested),
         "nested": nested,
-        "neighbours": close & _apart(a, b),
+        "neighbours": apart,
         "class-confusion": close & ~alike,
         "strong-duplicate": close & (ranked.scores[worse] >= HIGH_SCORE),
         "weak-duplicate": close,
@@ -79,7 +80,8 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
 
 def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Floats, Mask]:
     """The pairs over that IoU or with one box inside the other, their IoU, and which are inside."""
-    shapes, areas, rows = ranked.shapes, area(ranked.boxes_xyxy), np.arange(len(ranked))
+    # Each coordinate in one piece makes the table of all pairs twice as fast.
+    shapes, areas, rows = np.asfortranarray(ranked.shapes), area(ranked.boxes_xyxy), np.arange(len(ranked))
     parts = []
     for block in blocks(max(1, len(rows)), len(rows)):
         own, later = shapes[block, None], slice(block.start, None)
@@ -109,10 +111,10 @@ def _rounding_decides(a: Floats, b: Floats, threshold: np.float32) -> Mask:
 
 def _among_several(boxes: Floats, better: Indices, worse: Indices, nested: Mask) -> Mask:
     """The outer box holds boxes in different places: the centre of one is outside another."""
-    first_is_outer = area(boxes[better]) >= area(boxes[worse])
+    first_is_outer = area(boxes)[better] >= area(boxes)[worse]
     outer, inner = (
         np.where(first_is_outer, better, worse),
-        boxes[np.where(first_is_outer, worse, better)][nested],
+        boxes[np.where(first_is_outer, worse, better)[nested]],
     )
     # The corners of what all the inner boxes share, the far one negated.
     shared = np.full_like(boxes, -np.inf)

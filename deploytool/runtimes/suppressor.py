@@ -1,5 +1,7 @@
 """Suppression on ONNX Runtime, for work that needs it many times over."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 
@@ -25,11 +27,11 @@ class Suppressor:
         """Of candidates that have no extras but angles."""
         ranked = ranked[: np.count_nonzero(ranked.scores > self._conf)]
         if not len(ranked):
-            return ranked
+            return replace(ranked, classes=np.empty(0, np.intp))
         feed = {
             "boxes": ranked.boxes_xyxy[None],
             "scores": ranked.scores[None],
-            "classes": ranked.classes[None],
+            "classes": ranked.classes[None].astype(np.int64),
         }
         feed |= {name: values[None, :, None] for name, values in ranked.extras.items()}
         count, *results = self._session.run(None, feed)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
@@ -48,7 +50,9 @@ class Bench:
                 )
                 for multi_label, spec in self._selections.items():
                     ranked = candidates(anchors, spec)
-                    self._candidates[multi_label].append(ranked)
+                    # Of thousands of images, these are most of the memory.
+                    narrow = ranked.classes.astype(np.min_scalar_type(self._head.classes))
+                    self._candidates[multi_label].append(replace(ranked, classes=narrow))
                 self.fit.add(placement.restore(ranked[:1]).upright(), self.objects[-1], self._categories)
 
     def hits(self, spec: Suppression) -> Hits:
