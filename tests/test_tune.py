@@ -187,6 +187,9 @@ def test_a_mismatch_is_an_error(cli, raw, labelled, tmp_path):
     assert tune(annotations=each_box(bbox=lambda box: [*box[:2], box[0] + box[2], box[1] + box[3]])).refused(
         "corners"
     )
+    assert tune(images=labelled[0] / "000002.png", annotations=each_box(bbox=lambda _: [0, 0, 1, 1])).refused(
+        "none of"
+    )
     assert tune("--methods", "fast").refused("soft-linear")
     assert tune("--sigmas", "0").refused("--sigma")
     assert tune("--min-precision", 90).refused("--min-precision")

@@ -98,7 +98,9 @@ def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def _entries(folder: Path) -> list[Path]:
     try:
-        return [Path(entry) for entry in os.scandir(folder) if not entry.name.startswith(".")]
+        return [
+            Path(entry) for entry in os.scandir(folder) if entry.name[0] != "." and entry.name != "lost+found"
+        ]
     except OSError as error:
         raise InputError(f"cannot read '{folder}': {error.strerror}", hint="check its permissions") from error
 

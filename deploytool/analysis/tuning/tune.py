@@ -69,10 +69,19 @@ def tune(
     bench = Bench(head, truth, categories, specs)
     bench.run(subject, batches_for([subject], files, settings.preprocess, running))
     sample = Sample(bench.objects, truth.numbers, categories, bootstrap.resampled(len(files)))
+    if not sample.objects:
+        raise InputError(
+            f"'{labels}' has no object of the model's classes on these images", hint="other images"
+        )
     judge = Judge(bench, sample, min_precision)
     point = judge.point(settings.suppression)
     bench.fit.require(settings.names is not None, point.recall)
     current, *_ = results = judge.all(specs, scoring)
+    if point.boxes and not current.ap50:
+        raise InputError(
+            f"none of the model's {point.boxes} boxes lies on a labelled object of its class",
+            hint="labels of these images; check --names and --preprocess",
+        )
     choice = Choice(results, min_precision)
     recommended = choice.recommended(current)
     conf = recommended.chosen.conf if recommended.chosen else settings.suppression.conf
