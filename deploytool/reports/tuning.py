@@ -7,8 +7,9 @@ from rich.console import RenderableType
 
 from deploytool.analysis.tuning.bootstrap import CONFIDENCE, RESAMPLES
 from deploytool.analysis.tuning.results import SCORE_FLOOR, Point, Scored, Tuning
-from deploytool.reports.text import Rows, counted, facts, plain, table
+from deploytool.reports.text import Rows, console, counted, facts, plain, table
 
+FULL_WIDTH = 125
 POINT_HEADERS = ["--conf", "precision", "recall", "F1", "duplicates"]
 
 
@@ -105,6 +106,19 @@ def _point(point: Point | None) -> list[str]:
     return [f"{point.conf:g}", *shares, f"{point.duplicate_rate:.1%}"]
 
 
+def _fitted(results: Rows) -> list[RenderableType]:
+    """Folded, the table could not be read."""
+    if console().width >= FULL_WIDTH:
+        return [table(*results)]
+    rows = [
+        [str(flags).removeprefix("--nms ").replace("--", ""), ap, gain, *rest]
+        for flags, ap, _, _, gain, _, *rest in results.rows
+    ]
+    narrow = table(["setting", "AP", "gain", "F1", "doubles", ""], rows)
+    narrow.collapse_padding = True
+    return [narrow, plain("A wider terminal, --html and --json also have AP50, AP75 and each --conf.", "dim")]
+
+
 def tuning_report(done: Tuning) -> Iterator[RenderableType]:
-    yield from (facts(setup(done)), "", table(*result_table(done)), "", table(*choice_table(done)), "")
+    yield from (facts(setup(done)), "", *_fitted(result_table(done)), "", table(*choice_table(done)), "")
     yield from (plain(headline(done), "bold"), plain(reason(done)), plain(f"next: {next_step(done)}"))
