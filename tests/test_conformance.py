@@ -113,6 +113,7 @@ def real_heads(data):
 
 
 @every_option
+@pytest.mark.halved
 def test_each_option_on_generated_heads(options, method, target):
     @examples(40, target)
     @given(case=raw_heads())
@@ -139,6 +140,7 @@ def test_options_in_combination(target):
 
 
 @every_option
+@pytest.mark.halved
 def test_each_option_on_real_heads(real_heads, options, method, target):
     spec = Suppression(nms=method, **options | {"conf": 0.01})
     heads = real_heads[2:4] if target == "kernel" else real_heads
@@ -147,6 +149,7 @@ def test_each_option_on_real_heads(real_heads, options, method, target):
 
 @each_of(TARGETS, METHODS[:4])
 @pytest.mark.parametrize("opset", [12, 13, 17, 18, 23])
+@pytest.mark.halved
 def test_every_opset_is_valid_and_conforms(opset, method, target):
     extras = {"multi_label": True, "merge_iou": 0.3, "min_area": 99}
     extras |= {"small_box": 30, "small_box_iou": 0.2} if can(target, method, ["small_box"]) else {}
@@ -159,6 +162,7 @@ def test_every_opset_is_valid_and_conforms(opset, method, target):
 
 @each_of()
 @pytest.mark.parametrize("position", range(3))
+@pytest.mark.halved
 def test_a_busy_image_beside_empty_ones(position, method, target):
     head = head_of(classes=80)
     raw = np.zeros((3, 84, 8400), np.float32)
@@ -170,6 +174,7 @@ def test_a_busy_image_beside_empty_ones(position, method, target):
 
 @each_of()
 @pytest.mark.parametrize("falling", [True, False])
+@pytest.mark.halved
 def test_a_long_chain_of_boxes_that_each_overlap_only_the_next(falling, method, target):
     scores = np.linspace(0.99, 0.6, 700) if falling else np.full(700, 0.9)
     raw = single(*[(6 * link, 0, 6 * link + 10, 10, score, 0) for link, score in enumerate(scores)])

@@ -115,6 +115,7 @@ triton.compile(source, GPUTarget("cuda", int(sys.argv[1].replace(".", "")), 32),
 
 
 @pytest.mark.parametrize(("turn", "capability"), list(enumerate(["7.5", "8.7", "8.9", "9.0"])))
+@pytest.mark.halved
 def test_every_method_compiles_to_ptx_that_tensorrt_can_launch(turn, capability, tmp_path):
     # In a process without the interpreter.
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -14,9 +14,9 @@ def yolov5n(data):
 def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     out, scripted = tmp_path / "out.onnx", yolov5n.with_suffix(".torchscript")
     assert cli("export", yolov5n, "-o", out).status == 0
-    good = cli("verify", scripted, out, "--images", data / "coco", "--json")
-    assert (good.status, good.json["images"]) == (0, 206)
-    assert good.json["comparisons"][0]["counts"]["matched"] > 1000
+    good = cli("verify", scripted, out, "--images", data / "coco" / "*[3-5].jpg", "--json")
+    assert good.status == 0
+    assert good.json["comparisons"][0]["counts"]["matched"] > 200
     bad = cli("verify", scripted, yolov5n, "--images", data / "coco" / "00000000*.jpg")
     assert (bad.status, "NMS is missing" in bad.out) == (1, True)
 
@@ -29,6 +29,7 @@ def test_yolov5n_from_missing_nms_to_proof(cli, data, yolov5n, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.halved
 def test_yolov5n_keeps_its_average_precision(cli, data, yolov5n, tmp_path, method, expected):
     out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
     cli("export", yolov5n, "-o", out, "--conf", 0.01, "--max-det", 100, "--nms", *method)

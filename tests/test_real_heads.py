@@ -127,6 +127,7 @@ def test_yunet_gives_the_faces_and_landmarks_of_opencv(data, model, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.halved
 def test_yolox_keeps_its_average_precision(cli, data, model, tmp_path, method, expected):
     out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
     cli("export", model("yolox"), "-o", out, "--conf", 0.01, "--max-det", 100, "--nms", *method)

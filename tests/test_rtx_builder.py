@@ -46,6 +46,7 @@ def built(model, **options):
 
 @forms
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.halved
 def test_every_method_builds_on_portable(detector, method, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
     out = deploytool.export(source, tmp_path / "out.onnx", target="portable", nms=method, precision=precision)
@@ -64,6 +65,7 @@ def test_every_method_builds_on_portable(detector, method, precision, batch, tmp
     ],
     ids=str,
 )
+@pytest.mark.halved
 def test_rare_options_build_with_a_free_image_size(options, opset, tmp_path):
     source = {"weights": WEIGHTS, "input_shape": [256], "dynamic": "all", "opset": opset}
     out = deploytool.export(FACTORY, tmp_path / "out.onnx", **source, **options)
@@ -112,6 +114,7 @@ def stand_in_for_nms(model):
 
 @forms
 @pytest.mark.parametrize("target", ["tensorrt", "efficientnms"])
+@pytest.mark.halved
 def test_everything_around_the_nms_node_builds(detector, target, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
     out = deploytool.export(source, tmp_path / "out.onnx", target=target, precision=precision)
