@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import deploytool
 from deploytool.cli.main import run
 from models.scenes import NAMES, write_scenes
 from tests.builders import FACTORY, WEIGHTS, to_onnx, trained
+from tests.halving import pytest_collection_modifyitems  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,17 +22,6 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 torch.set_num_threads(1)  # the tests already run on every core
-
-
-def pytest_collection_modifyitems(config, items):
-    """Of a `halved` test, the cases with an even number of bits in their place, which thins every axis."""
-    places, left_out = Counter(), set()
-    for item in () if os.environ.get("DEPLOYTOOL_TEST_ALL") else items:
-        if item.get_closest_marker("halved"):
-            left_out |= {item} if places[item.function].bit_count() % 2 else set()
-            places[item.function] += 1
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True, scope="session")

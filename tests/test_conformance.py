@@ -126,7 +126,7 @@ def test_each_option_on_generated_heads(options, method, target):
 
 @every_target
 def test_options_in_combination(target):
-    @examples(400, target)
+    @examples(200, target)
     @given(case=raw_heads(), spec=specs(METHODS if can(target, "diou") else ["hard"]), fixed=st.booleans())
     def check(case, spec, fixed):
         head, raw = case

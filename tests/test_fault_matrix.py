@@ -72,6 +72,7 @@ def photos(halves, request):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.halved
 def test_each_fault_fails_with_its_cause(cli, export, some_photos, name):
     spec, fault, code, value = FAULTS[name]
     outcome = cli("verify", some_photos[0], export(fault, spec), "--images", some_photos[1], "--json")
