@@ -13,7 +13,6 @@ import deploytool
 from deploytool.cli.main import run
 from models.scenes import NAMES, write_scenes
 from tests.builders import FACTORY, WEIGHTS, to_onnx, trained
-from tests.halving import pytest_collection_modifyitems  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

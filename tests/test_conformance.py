@@ -72,7 +72,7 @@ every_option = pytest.mark.parametrize(
 
 def examples(count, target):
     """Triton's interpreter is a hundred times as slow as ONNX Runtime."""
-    return settings(max_examples=count // 6 if target == "kernel" else count)
+    return settings(max_examples=count // 4 if target == "kernel" else count)
 
 
 def assert_conforms(raw, head, spec, target, **lowering):
@@ -113,7 +113,7 @@ def real_heads(data):
 
 
 @every_option
-@pytest.mark.halved
+@pytest.mark.slow
 def test_each_option_on_generated_heads(options, method, target):
     @examples(40, target)
     @given(case=raw_heads())
@@ -126,7 +126,7 @@ def test_each_option_on_generated_heads(options, method, target):
 
 @every_target
 def test_options_in_combination(target):
-    @examples(200, target)
+    @examples(400, target)
     @given(case=raw_heads(), spec=specs(METHODS if can(target, "diou") else ["hard"]), fixed=st.booleans())
     def check(case, spec, fixed):
         head, raw = case
@@ -140,7 +140,7 @@ def test_options_in_combination(target):
 
 
 @every_option
-@pytest.mark.halved
+@pytest.mark.slow
 def test_each_option_on_real_heads(real_heads, options, method, target):
     spec = Suppression(nms=method, **options | {"conf": 0.01})
     heads = real_heads[2:4] if target == "kernel" else real_heads
@@ -149,7 +149,7 @@ def test_each_option_on_real_heads(real_heads, options, method, target):
 
 @each_of(TARGETS, METHODS[:4])
 @pytest.mark.parametrize("opset", [12, 13, 17, 18, 23])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_every_opset_is_valid_and_conforms(opset, method, target):
     extras = {"multi_label": True, "merge_iou": 0.3, "min_area": 99}
     extras |= {"small_box": 30, "small_box_iou": 0.2} if can(target, method, ["small_box"]) else {}
@@ -162,7 +162,7 @@ def test_every_opset_is_valid_and_conforms(opset, method, target):
 
 @each_of()
 @pytest.mark.parametrize("position", range(3))
-@pytest.mark.halved
+@pytest.mark.slow
 def test_a_busy_image_beside_empty_ones(position, method, target):
     head = head_of(classes=80)
     raw = np.zeros((3, 84, 8400), np.float32)
@@ -174,7 +174,7 @@ def test_a_busy_image_beside_empty_ones(position, method, target):
 
 @each_of()
 @pytest.mark.parametrize("falling", [True, False])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_a_long_chain_of_boxes_that_each_overlap_only_the_next(falling, method, target):
     scores = np.linspace(0.99, 0.6, 700) if falling else np.full(700, 0.9)
     raw = single(*[(6 * link, 0, 6 * link + 10, 10, score, 0) for link, score in enumerate(scores)])

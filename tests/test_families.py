@@ -79,7 +79,7 @@ def named(name):
     ],
     ids=["portable", "tensorrt", "packed"],
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_a_free_batch_and_size_stay_free(few, tmp_path, name, opset, options):
     def free(outputs, path):
         return to_onnx(

@@ -72,7 +72,7 @@ def photos(halves, request):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.halved
+@pytest.mark.slow
 def test_each_fault_fails_with_its_cause(cli, export, some_photos, name):
     spec, fault, code, value = FAULTS[name]
     outcome = cli("verify", some_photos[0], export(fault, spec), "--images", some_photos[1], "--json")
@@ -99,7 +99,7 @@ def test_each_fault_fails_with_its_cause(cli, export, some_photos, name):
         "normalised",
     ],
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_final_boxes_alone_name_the_cause_too(export, some_photos, name):
     spec, fault, code, _ = FAULTS[name]
     (comparison,) = deploytool.verify(
@@ -110,7 +110,7 @@ def test_final_boxes_alone_name_the_cause_too(export, some_photos, name):
 
 
 @pytest.mark.parametrize("shift", [{"conf": 0.28}, {"conf": 0.22}, {"iou": 0.5}, {"iou": 0.4}], ids=str)
-@pytest.mark.halved
+@pytest.mark.slow
 def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, all_photos, shift, tmp_path):
     ((name, value),) = shift.items()
     candidate, _ = recorded(export(planted(**shift), HARD), all_photos[1], tmp_path)
@@ -123,7 +123,7 @@ def test_a_slightly_shifted_threshold_shows_in_the_boxes(export, all_photos, shi
 
 
 @pytest.mark.parametrize("method", METHODS[:4])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_no_false_alarm_in_half_precision(export, photos, method, tmp_path):
     spec = Suppression(nms=method)
     candidate, _ = recorded(export(planted(network=rounded_to_half), spec), photos[1], tmp_path)
@@ -142,7 +142,7 @@ def test_no_false_alarm_in_half_precision(export, photos, method, tmp_path):
         ("soft-gaussian", 4, "ENABLE_ALL"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_no_false_alarm_from_threads_or_optimisation(export, photos, method, threads, level, monkeypatch):
     def start(_self, content, options):
         options.intra_op_num_threads = threads

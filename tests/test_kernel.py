@@ -95,9 +95,7 @@ from deploytool.spec.fused import FUSED_NAMES, KernelSettings
 from deploytool.spec.suppression import Suppression
 rare = {"diou_beta": 0.6, "pixel_offset": True, "small_box": 9, "small_box_iou": 0.2}
 settings = KernelSettings.of(Suppression(**rare if sys.argv[1] == "8.7" else {}))
-# Each method meets two of the four GPUs, and a third below.
-turn, methods = int(sys.argv[2]), list(FUSED_NAMES) * 2
-compiled = [compile_ptx(method, settings, sys.argv[1]) for method in methods[turn : turn + 2]]
+compiled = [compile_ptx(method, settings, sys.argv[1]) for method in FUSED_NAMES]
 print(json.dumps(list(map(dataclasses.asdict, compiled))))
 
 # As PyTorch launches it, with thresholds passed at run time.
@@ -105,7 +103,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from deploytool.plugins.kernel import OPTIONS, fused_nms
 from deploytool.plugins.ptx import ARGUMENTS
-method = methods[turn + 2]
+method = list(FUSED_NAMES)[int(sys.argv[2])]
 constants = {"diou_beta": 1.0, "pixel_offset": 0, "method": method}
 kinds = {name: "fp32" if isinstance(value, float) else "i32" for name, value in settings._asdict().items()}
 signature = ARGUMENTS | {"groups": "*i64"} | kinds | dict.fromkeys(constants, "constexpr")
@@ -115,14 +113,14 @@ triton.compile(source, GPUTarget("cuda", int(sys.argv[1].replace(".", "")), 32),
 
 
 @pytest.mark.parametrize(("turn", "capability"), list(enumerate(["7.5", "8.7", "8.9", "9.0"])))
-@pytest.mark.halved
+@pytest.mark.slow
 def test_every_method_compiles_to_ptx_that_tensorrt_can_launch(turn, capability, tmp_path):
     # In a process without the interpreter.
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     kernels = json.loads(
         subprocess.check_output([sys.executable, "-c", COMPILE, capability, str(turn)], env=environment)
     )
-    assert len({kernel["text"] for kernel in kernels}) == 2
+    assert len({kernel["text"] for kernel in kernels}) == 4
     for kernel in kernels:
         text = kernel["text"]
         (gpu,) = re.findall(r"\.target (\w+)", text)

@@ -18,7 +18,7 @@ FLAGS = [
 
 @pytest.mark.parametrize("target", ["onnxruntime", "portable"])
 @pytest.mark.parametrize("flags", FLAGS)
-@pytest.mark.halved
+@pytest.mark.slow
 def test_export_verify_and_predict(cli, raw, scenes, tmp_path, flags, target):
     out, flags = tmp_path / "out.onnx", flags.split()
     names = ["--names", "circle,square,triangle"]
@@ -57,7 +57,7 @@ def test_export_verify_and_predict(cli, raw, scenes, tmp_path, flags, target):
     ],
     ids=str,
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_a_graph_that_does_not_do_what_its_contract_says(raw, scenes, tmp_path, declared, built):
     deploytool.export(raw, tmp_path / "declared.onnx", conf=0.05, **declared)
     deploytool.export(raw, tmp_path / "built.onnx", conf=0.05, **built)

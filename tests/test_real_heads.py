@@ -122,12 +122,14 @@ def test_yunet_gives_the_faces_and_landmarks_of_opencv(data, model, tmp_path):
 @pytest.mark.parametrize(
     ("method", "expected"),
     [
+        (["hard", "--iou", 0.65], (0.2841, 0.4429, 0.2980)),
         (["diou", "--iou", 0.65], (0.2841, 0.4425, 0.2985)),
         (["soft-linear", "--iou", 0.65], (0.2853, 0.4394, 0.3003)),
+        (["soft-gaussian"], (0.2840, 0.4360, 0.2999)),
     ],
     ids=str,
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_yolox_keeps_its_average_precision(cli, data, model, tmp_path, method, expected):
     out, results, labels = tmp_path / "out.onnx", tmp_path / "results.json", data / "coco" / "instances.json"
     cli("export", model("yolox"), "-o", out, "--conf", 0.01, "--max-det", 100, "--nms", *method)

@@ -196,7 +196,7 @@ def test_the_conversion_stays_with_the_network(cli, heads, raw, scenes, out, tmp
     ],
     ids=str,
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_our_own_nms_comes_off_and_its_contract_stays(raw, out, tmp_path, options):
     first = deploytool.export(raw, tmp_path / "m.onnx", names="a,b,c", preprocess="stretch", **options)
     again = deploytool.export(first.path, out, replace=True, max_candidates=99)

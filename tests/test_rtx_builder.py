@@ -22,15 +22,11 @@ from tests.zoo import LAYOUTS, Speaking
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
 )
-# Each two of the three choices meet once.
-forms = pytest.mark.parametrize(
-    ("detector", "precision", "batch"),
-    [("reference", "fp32", 1), ("reference", "fp16", "n"), ("yolov5n", "fp32", "n"), ("yolov5n", "fp16", 1)],
-    indirect=["detector"],
-)
+batches = pytest.mark.parametrize("batch", [1, "n"])
+precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
 
-@pytest.fixture
+@pytest.fixture(params=["reference", "yolov5n"])
 def detector(request, raw):
     if request.param == "reference":
         return raw
@@ -44,9 +40,10 @@ def built(model, **options):
     return done
 
 
-@forms
+@batches
+@precisions
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.halved
+@pytest.mark.slow
 def test_every_method_builds_on_portable(detector, method, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
     out = deploytool.export(source, tmp_path / "out.onnx", target="portable", nms=method, precision=precision)
@@ -65,7 +62,7 @@ def test_every_method_builds_on_portable(detector, method, precision, batch, tmp
     ],
     ids=str,
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_rare_options_build_with_a_free_image_size(options, opset, tmp_path):
     source = {"weights": WEIGHTS, "input_shape": [256], "dynamic": "all", "opset": opset}
     out = deploytool.export(FACTORY, tmp_path / "out.onnx", **source, **options)
@@ -112,9 +109,10 @@ def stand_in_for_nms(model):
     model.CopyFrom(gs.export_onnx(graph.cleanup().toposort()))
 
 
-@forms
+@batches
+@precisions
 @pytest.mark.parametrize("target", ["tensorrt", "efficientnms"])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_everything_around_the_nms_node_builds(detector, target, precision, batch, tmp_path):
     source = edited(detector, tmp_path / "raw.onnx", with_batch(batch))
     out = deploytool.export(source, tmp_path / "out.onnx", target=target, precision=precision)

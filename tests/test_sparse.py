@@ -198,7 +198,7 @@ def assert_exact(source, done):
 
 @pytest.mark.parametrize("branch", BRANCHES)
 @pytest.mark.parametrize(("form", "opset"), [("decoded", 17), ("maps", 11), ("anchors", 18)])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_corners_borders_none_and_all(model_of, tmp_path, branch, form, opset):
     source = model_of(branch, form, opset)
     done = deploytool.export(source, tmp_path / "out.onnx", nms="none", max_det=3000, **FORMS[form][1])

@@ -125,7 +125,7 @@ def test_a_graph_that_breaks_its_contract(cli, raw, exported, scenes, tmp_path, 
     ids=["scale", "scores", "classes", "empty", "count", "nan", "percent", "padding", "inf"],
 )
 @pytest.mark.parametrize("final_reference", [False, True])
-@pytest.mark.halved
+@pytest.mark.slow
 def test_faulty_outputs(cli, raw, exported, scenes, tmp_path, fault, code, final_reference):
     arguments = ["verify", exported if final_reference else raw, edited(exported, tmp_path / "m.onnx", fault)]
     assert code in codes(cli(*arguments, "--images", scenes, "--json"))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from models.scenes import write_scenes
-from tests.halving import pytest_collection_modifyitems  # noqa: F401
 
 
 @pytest.fixture(scope="session")

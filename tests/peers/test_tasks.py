@@ -88,7 +88,6 @@ def assert_same_as_theirs(ours, theirs):
 
 
 @pytest.mark.parametrize("name", HEADS)
-@pytest.mark.halved
 def test_their_export_gives_their_results_and_they_read_ours(exported, picture, tmp_path, name):
     raw, packed = exported(name), tmp_path / "out.onnx"
     bare = anonymous(raw, tmp_path / "bare.onnx")

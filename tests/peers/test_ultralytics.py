@@ -88,7 +88,6 @@ def test_their_embedded_nms_is_found_and_verified(checkpoint, scenes, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.halved
 def test_their_embedded_nms_is_audited_and_replaced(checkpoint, scenes, tmp_path, options, codes):
     theirs = their_export(
         checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6, max_det=99, **options
@@ -163,7 +162,6 @@ keypoint_rcnn = partial(detection.keypointrcnn_resnet50_fpn, weights_backbone=No
 
 
 @pytest.mark.parametrize("name", ["ssdlite", "mask_rcnn", "keypoint_rcnn"])
-@pytest.mark.halved
 def test_a_torchvision_model_with_its_own_nms_is_verified(scenes, tmp_path, name):
     source, path = f"{__file__}:{name}", tmp_path / "m.onnx"
     (opened,) = open_models([source], Request())
