@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.validity import is_valid_suppression
+from deploytool.compare.validity import is_valid_suppression
 from deploytool.data.batches import stream
 from deploytool.data.images import find_images
 from deploytool.errors import InputError

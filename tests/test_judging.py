@@ -6,12 +6,12 @@ from hypothesis import given, settings
 
 from deploytool.boxes.decode import decode_above, decode_batch
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import read_final
 from deploytool.boxes.suppress import postprocess
-from deploytool.boxes.validity import is_valid_suppression
+from deploytool.compare.judging import Judge
+from deploytool.compare.matching import match
+from deploytool.compare.validity import is_valid_suppression
 from deploytool.parity.diagnosis.causes import malformations
-from deploytool.parity.judging import Judge
 from deploytool.parity.tally import Tally
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES

@@ -11,11 +11,11 @@ from torch import nn
 import deploytool
 from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import decode_batch
-from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.boxes.table import joined
-from deploytool.boxes.validity import is_valid_suppression
+from deploytool.compare.matching import match
+from deploytool.compare.validity import is_valid_suppression
 from deploytool.graph.sparse.maps import SparseMaps
 from deploytool.graph.strip import sparse_head_in
 from deploytool.heads.probe import probe_tensor

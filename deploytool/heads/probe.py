@@ -108,3 +108,15 @@ def _remembered_size(model: Model) -> tuple[tuple[int, int], str]:
             f"'{model.label}' does not say what input it takes", hint="--input-shape 1,3,640,640"
         )
     return (USUAL_SIDE, USUAL_SIDE), "assumed"
+
+
+def other_sizes(size: tuple[int, int]) -> dict[str, tuple[int, int]]:
+    """The sizes to try a free input size at, by name. They differ from `size` by multiples of any stride."""
+    height, width = size
+    lower, narrower = (side - (128 if side >= 384 else 64 if side >= 128 else 0) for side in size)
+    sizes = {
+        "smaller": (lower, narrower),
+        "larger": (height + 128, width + 128),
+        "non-square": (lower, width + (128 if lower != width + 128 else 256)),
+    }
+    return {name: other for name, other in sizes.items() if other != size}

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from deploytool.boxes.detections import Anchors
-from deploytool.boxes.extras import close_prototypes, strays
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import sampled
-from deploytool.parity.judging import Judgement
+from deploytool.compare.extras import close_prototypes, strays
+from deploytool.compare.judging import Judgement
 from deploytool.parity.results import Finding
 from deploytool.spec.tensors import PROTOTYPES
 from deploytool.spec.tolerances import TOLERANCES, Tolerances

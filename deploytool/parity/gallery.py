@@ -7,9 +7,9 @@ import numpy as np
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import iou
-from deploytool.boxes.reasons import Reason
+from deploytool.compare.judging import Judgement
+from deploytool.compare.reasons import Reason
 from deploytool.data.images import ImageFile
-from deploytool.parity.judging import Judgement
 from deploytool.parity.results import Box, ImageDifference
 
 IMAGES_KEPT = 20

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deploytool.boxes.closeness import overlap_slack, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
+from deploytool.compare.closeness import overlap_slack, score_slack
 from deploytool.heads.settings import Settings
 from deploytool.spec.tolerances import Tolerances
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from deploytool.boxes.outputs import FinalBoxes
-from deploytool.parity.judging import Judgement
+from deploytool.compare.judging import Judgement
 from deploytool.parity.results import Cause, Finding, Probe
 from deploytool.runs.subject import Crash, Output, Placed
 

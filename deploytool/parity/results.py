@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from deploytool.boxes.reasons import Reason
+from deploytool.compare.reasons import Reason
 from deploytool.heads.settings import Settings
 from deploytool.runtimes.catalogue import Runtime
 from deploytool.spec.tensors import Precision

@@ -8,9 +8,9 @@ import numpy as np
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
-from deploytool.boxes.reasons import Reason
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
-from deploytool.parity.judging import Judgement
+from deploytool.compare.judging import Judgement
+from deploytool.compare.reasons import Reason
 from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
 from deploytool.spec.suppression import Suppression
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from deploytool.boxes.closeness import score_slack
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.boxes.twins import count_twins, too_many_twins
+from deploytool.compare.closeness import score_slack
+from deploytool.compare.judging import Judge, Judgement
+from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
@@ -24,7 +25,6 @@ from deploytool.parity.diagnosis.causes import (
 from deploytool.parity.diagnosis.sample import Sample
 from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
-from deploytool.parity.judging import Judge, Judgement
 from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, judge_blank, judge_paths, judge_positions
 from deploytool.parity.reference import Reference

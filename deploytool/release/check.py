@@ -9,16 +9,16 @@ import numpy as np
 import onnx
 
 from deploytool.boxes.arrays import NUMPY
-from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Anchors
-from deploytool.boxes.excuses import explain
-from deploytool.boxes.extras import close_extras, strays
 from deploytool.boxes.geometry import Floats
-from deploytool.boxes.matching import match
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.boxes.table import joined
+from deploytool.compare.closeness import close_boxes
+from deploytool.compare.excuses import explain
+from deploytool.compare.extras import close_extras, strays
+from deploytool.compare.matching import match
 from deploytool.errors import CheckFailedError, InputError
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import Spliced

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, to_cxcywh
 from deploytool.boxes.outputs import Outputs
+from deploytool.compare.closeness import close_boxes
 from deploytool.graph.cut import Cut, planted, with_head
 from deploytool.graph.flow import Step, own_name
 from deploytool.heads.probe import InputShape

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from deploytool.boxes.reasons import Reason
+from deploytool.compare.reasons import Reason
 from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDifference, Run, Verdict
 from deploytool.reports.text import Rows, number
 from deploytool.runtimes.catalogue import title_of

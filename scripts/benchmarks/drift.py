@@ -10,9 +10,9 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
 from benchmarks.rounding import rounded_to_half
-from deploytool.boxes.closeness import corner_slack, score_slack
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.geometry import Floats
+from deploytool.compare.closeness import corner_slack, score_slack
 from deploytool.data.batches import stream
 from deploytool.data.images import find_images
 from deploytool.heads.families import YOLOV5

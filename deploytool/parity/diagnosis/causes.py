@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import postprocess
+from deploytool.compare.judging import Judge
 from deploytool.data.batches import stream
 from deploytool.graph import audit
 from deploytool.parity.diagnosis.outputs import output_theories
 from deploytool.parity.diagnosis.residue import describe, strangers
 from deploytool.parity.diagnosis.sample import Case, Sample, Theory, count_unmatched, unmatched
 from deploytool.parity.diagnosis.suppression import Suspects
-from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Crash, Facts, Subject

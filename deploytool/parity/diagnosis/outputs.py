@@ -10,7 +10,7 @@ import numpy as np
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, from_cxcywh, sides
-from deploytool.boxes.matching import match
+from deploytool.compare.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory
 from deploytool.parity.results import Cause
 from deploytool.spec.tolerances import Tolerances

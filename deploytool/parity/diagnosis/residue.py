@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import area
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
+from deploytool.compare.closeness import close_boxes, score_slack
+from deploytool.compare.judging import Judge
 from deploytool.parity.diagnosis.sample import Case, count_unmatched
 from deploytool.parity.diagnosis.suppression import REPLACE
-from deploytool.parity.judging import Judge
 from deploytool.parity.results import Cause, Stage
 from deploytool.spec.tolerances import TOLERANCES
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Indices
-from deploytool.boxes.matching import match
+from deploytool.compare.judging import Judgement
+from deploytool.compare.matching import match
 from deploytool.data.images import ImageFile
 from deploytool.data.preprocess import Placement
-from deploytool.parity.judging import Judgement
 from deploytool.parity.results import Cause
 from deploytool.runs.subject import HeadOutput
 from deploytool.spec.suppression import Suppression

@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import candidates, postprocess, suppress
+from deploytool.compare.closeness import close_boxes
+from deploytool.compare.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory, count_unmatched
 from deploytool.parity.results import Cause, Observed
 from deploytool.spec.frozen import as_flags, flag

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Mask, centres, sides
-from deploytool.boxes.matching import Matching
+from deploytool.compare.closeness import close_boxes, score_slack
+from deploytool.compare.matching import Matching
 from deploytool.spec.tensors import Extra
 from deploytool.spec.tolerances import Tolerances
 

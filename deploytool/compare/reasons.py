@@ -4,11 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, iou
 from deploytool.boxes.suppress import groups
-from deploytool.boxes.validity import decay_range
+from deploytool.compare.closeness import close_boxes, score_slack
+from deploytool.compare.validity import decay_range
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 

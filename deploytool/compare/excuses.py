@@ -3,10 +3,10 @@
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.jitter import come_and_go
-from deploytool.boxes.reasons import Reason, apparent_reasons, on_a_limit
 from deploytool.boxes.suppress import offers
-from deploytool.boxes.validity import is_valid_suppression
+from deploytool.compare.jitter import come_and_go
+from deploytool.compare.reasons import Reason, apparent_reasons, on_a_limit
+from deploytool.compare.validity import is_valid_suppression
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 

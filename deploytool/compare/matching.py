@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, score_slack
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, Indices, blocks, iou
+from deploytool.compare.closeness import close_boxes, score_slack
 from deploytool.spec.tolerances import Tolerances
 
 

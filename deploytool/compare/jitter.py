@@ -6,11 +6,11 @@ disturbed within tolerance, again and again, to see which boxes can come and go.
 
 import numpy as np
 
-from deploytool.boxes.closeness import corner_slack, score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Mask
-from deploytool.boxes.matching import match
 from deploytool.boxes.suppress import postprocess
+from deploytool.compare.closeness import corner_slack, score_slack
+from deploytool.compare.matching import match
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploytool.boxes.closeness import close_boxes, overlap_slack, score_slack
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, area, iou, sides
 from deploytool.boxes.ragged import run_starts
 from deploytool.boxes.suppress import decay, groups, offers
+from deploytool.compare.closeness import close_boxes, overlap_slack, score_slack
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.excuses import all_real, explain
-from deploytool.boxes.matching import Matching, match
-from deploytool.boxes.reasons import Reason
+from deploytool.compare.excuses import all_real, explain
+from deploytool.compare.matching import Matching, match
+from deploytool.compare.reasons import Reason
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 

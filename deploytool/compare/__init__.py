@@ -1,0 +1,1 @@
+"""Whether two runs give the same boxes, up to rounding. Both `export` and `verify` judge with this."""
