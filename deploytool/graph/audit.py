@@ -1,21 +1,19 @@
-"""What a graph itself shows: its NMS nodes and their thresholds, and the precision it runs in."""
+"""What a graph itself shows: its NMS nodes and their thresholds."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import onnx
 
 from deploytool.graph.builder import DOMAIN
 from deploytool.graph.filters import score_threshold
-from deploytool.graph.flow import QUANTISED, Flow, Step, as_written
+from deploytool.graph.flow import Flow, Step, as_written
 from deploytool.graph.methods import ATTRIBUTES, FUNCTION_NAMES
 from deploytool.spec.fused import FUSED_NAMES
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.tensors import Precision, TensorInfo
+from deploytool.spec.tensors import TensorInfo
 
 # Each operator's attributes for its score and IoU thresholds.
 PLUGIN_ATTRIBUTES = {
@@ -73,21 +71,6 @@ def differences(in_graph: Mapping[str, float | str], spec: Suppression) -> Itera
         )
         if value != expected and not close:
             yield name
-
-
-def precision_of(flow: Flow) -> Precision:
-    """That of most of the weights. One quantised layer must not loosen a whole model's tolerances."""
-    layers = list(filter(flow.is_learned, flow.steps))
-    if 2 * sum(_is_quantised(flow, layer) for layer in layers) > len(layers):
-        return "int8"
-    numbers = Counter[int]()
-    for tensor in flow.constants.values():
-        numbers[tensor.data_type] += math.prod(tensor.dims)
-    return "fp16" if numbers[onnx.TensorProto.FLOAT16] > numbers[onnx.TensorProto.FLOAT] else "fp32"
-
-
-def _is_quantised(flow: Flow, layer: Step) -> bool:
-    return any(step.op in QUANTISED for step in (layer, *flow.upstream(layer.inputs, stop=lambda _: True)))
 
 
 def is_nms(step: Step) -> bool:

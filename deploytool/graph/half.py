@@ -6,9 +6,9 @@ import onnx_graphsurgeon as gs
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from deploytool.errors import InputError
-from deploytool.graph.audit import precision_of
 from deploytool.graph.external import outside
 from deploytool.graph.flow import HAS_WEIGHTS, Flow
+from deploytool.graph.precision import precision_of
 from deploytool.graph.surgery import export_like, inlined
 from deploytool.spec.tensors import Precision
 

@@ -26,7 +26,7 @@ from deploytool.spec.contract import Contract
 from deploytool.spec.engine import Backend, EngineContract, Profile
 from deploytool.spec.options import parse_shape, require_choice
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import Precision
+from deploytool.spec.tensors import WrittenPrecision
 
 CACHE_HEADER_BYTES = 8  # a tag and a version
 NO_NMS = "the model has no NMS, so neither has the engine; deploytool export adds one"
@@ -51,7 +51,7 @@ def build(
     *,
     backend: Backend = "tensorrt",
     target: Target | None = None,
-    precision: Precision | None = None,
+    precision: WrittenPrecision | None = None,
     input_shape: Sequence[int] | None = None,
     min_shape: Sequence[int] | None = None,
     max_shape: Sequence[int] | None = None,
@@ -62,7 +62,7 @@ def build(
     """Builds a TensorRT engine from an ONNX file. It is not run: that is `verify`'s job."""
     require_choice("backend", backend, get_args(Backend))
     require_choice("target", target, get_args(Target))
-    require_choice("precision", precision, get_args(Precision))
+    require_choice("precision", precision, get_args(WrittenPrecision))
     if compute_capability and backend != "rtx":
         raise InputError(
             "--compute-capability is for --backend rtx; TensorRT builds for the GPU that it finds",

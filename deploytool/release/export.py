@@ -12,7 +12,6 @@ from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256, spare_other_kinds
-from deploytool.graph.audit import precision_of
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
@@ -20,6 +19,7 @@ from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
+from deploytool.graph.precision import precision_of
 from deploytool.graph.save import save_onnx
 from deploytool.graph.sparse.rewrite import Moved
 from deploytool.graph.weights import is_large, weights_folder
@@ -45,7 +45,7 @@ from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options, require_choice
 from deploytool.spec.preprocess import ChannelOrder
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import OutputForm, Precision
+from deploytool.spec.tensors import OutputForm, WrittenPrecision
 
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
@@ -87,7 +87,7 @@ def export(
     output: PathLike,
     *,
     target: Target | None = None,
-    precision: Precision | None = None,
+    precision: WrittenPrecision | None = None,
     outputs: OutputForm | None = None,
     embed_preprocess: bool | ChannelOrder | None = None,
     triton_config: PathLike | None = None,
@@ -117,7 +117,7 @@ def export(
     output: PathLike,
     *,
     target: Target | None = None,
-    precision: Precision | None = None,
+    precision: WrittenPrecision | None = None,
     outputs: OutputForm | None = None,
     embed_preprocess: bool | ChannelOrder | None = None,
     triton_config: PathLike | None = None,
@@ -134,7 +134,7 @@ def export(
     """
     request, path = parse_options(options), Path(output)
     require_choice("target", target, get_args(Target))
-    require_choice("precision", precision, get_args(Precision))
+    require_choice("precision", precision, get_args(WrittenPrecision))
     require_choice("dynamic", dynamic, get_args(Dynamic))
     require_choice("outputs", outputs, get_args(OutputForm))
     require_choice(
@@ -228,7 +228,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
         path=path,
         data_file=data,
         opset=opset,
-        precision=precision_of(Flow(network)),
+        precision=precision_of(Flow(spliced.model)),
         input=next(each for each in inputs if each.name == converted.input.name),
         outputs=outputs,
         dropped_outputs=tuple(name for name in surveyed.probed if name not in head.output_names),

@@ -34,7 +34,12 @@ def to_onnx(
     model: TorchModel, shape: Sequence[int], free_axes: Sequence[int], opset: int | None
 ) -> OnnxModel:
     """Tracing comes first: it is faster, and takes the Python that detector heads are written in."""
-    example = torch.zeros(*shape, dtype=getattr(torch, model.input.dtype))
+    if model.input_type == torch.bfloat16:
+        raise InputError(
+            f"'{model.label}' computes in bf16, whose layers ONNX Runtime cannot run on the CPU",
+            hint="export the model after .float(); the bf16 one can still be the reference of verify",
+        )
+    example = torch.zeros(*shape, dtype=model.input_type)
     axes = {axis: AXIS_NAMES[axis] for axis in free_axes}
     module = model.prepare_for_export(dynamic=2 in axes)
     scripted = isinstance(module, torch.jit.ScriptModule)

@@ -14,12 +14,12 @@ from deploytool.boxes.outputs import Outputs
 from deploytool.errors import CannotRunError, DeploytoolError, InputError, gist, run_failure
 from deploytool.graph import weights
 from deploytool.graph.annotations import drop_stale_shapes
-from deploytool.graph.audit import precision_of
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.external import for_a_runtime
 from deploytool.graph.flow import Flow
 from deploytool.graph.load import describe, inputs_of, load_onnx, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
+from deploytool.graph.precision import precision_of
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.runtimes.catalogue import Source
 from deploytool.runtimes.model import Model

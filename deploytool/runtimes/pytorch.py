@@ -17,6 +17,8 @@ from torch.export.passes import move_to_device_pass
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import CannotRunError, DeploytoolError, gist, run_failure
 from deploytool.runtimes.model import Model
+from deploytool.runtimes.torch_precision import HALF_TYPES, LayerWatch
+from deploytool.spec.precision import prevailing
 from deploytool.spec.tensors import Shape, TensorInfo, bracketed
 
 ANY_SIZE: Shape = (1, 3, "height", "width")
@@ -70,6 +72,19 @@ def _places(tensors: Mapping[str, torch.Tensor]) -> set[int]:
     return {each.untyped_storage().data_ptr() for each in tensors.values()}
 
 
+def _for_numpy(declared: TensorInfo) -> TensorInfo:
+    """NumPy has no bfloat16, so such an input is given as float32 and converted by PyTorch."""
+    return replace(declared, dtype="float32") if declared.dtype == "bfloat16" else declared
+
+
+def _on_the_host(output: torch.Tensor) -> torch.Tensor:
+    """Returns the output on the CPU, in a type that NumPy has."""
+    output = output.cpu()
+    if output.is_quantized:
+        return output.dequantize()
+    return output.float() if output.dtype == torch.bfloat16 else output
+
+
 def require_device(device: str, label: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise CannotRunError(
@@ -89,26 +104,24 @@ class TorchModel(Model):
         program: torch.export.ExportedProgram | None = None,
     ) -> None:
         require_device(device, label)
-        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
-        half = next(floats, None) == torch.float16
-        image = TensorInfo("images", "float16" if half else "float32", ANY_SIZE)
+        inputs = _declared_inputs(program) if program else (TensorInfo("images", "float32", ANY_SIZE),)
         super().__init__(
             label=label,
             runtime="pytorch-cuda" if device == "cuda" else "pytorch",
             runtime_version=str(torch.__version__),
             files=files,
-            inputs=_declared_inputs(program) if program else (image,),
+            inputs=tuple(map(_for_numpy, inputs)),
             outputs=(),
             metadata=metadata or {},
-            precision="fp16" if half else "fp32",
+            precision="fp32",  # until its first run shows it
             flow=None,
         )
         self.module, self.program, self._device = module if program else module.to(device), program, device
         self._last_outputs: dict[str, torch.Tensor] = {}
+        self.input_type: torch.dtype = getattr(torch, inputs[0].dtype) if inputs else torch.float32
+        self._has_run = False
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
-        # A copy, because a model may normalise its input in place and other runtimes get it next.
-        images = torch.from_numpy(tensor.astype(self.input.dtype)).to(self._device)
         problem = f"'{self.label}' fails on an input of {bracketed(tensor.shape)}"
         with (
             foreign_code(problem, hint="--input-shape with a shape that the model takes"),
@@ -117,13 +130,43 @@ class TorchModel(Model):
             # Profiling and fusing cost more than they win.
             torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):
-            outputs = {name: value.cpu() for name, value in flatten(self.module(images)).items()}
+            result = self._call(tensor) if self._has_run else self._first_call(tensor)
+            outputs = {name: _on_the_host(value) for name, value in flatten(result).items()}
             # Only a model that writes into the same buffer each time needs its outputs copied.
             earlier, self._last_outputs = self._last_outputs, outputs
             reused = not earlier or not _places(earlier).isdisjoint(_places(outputs))
             return {
                 name: value.numpy().copy() if reused else value.numpy() for name, value in outputs.items()
             }
+
+    def _call(self, tensor: NDArray[Any]) -> Any:
+        # A copy, because a model may normalise its input in place and other runtimes get it next.
+        return self.module(
+            torch.from_numpy(tensor.astype(self.input.dtype)).to(self._device, self.input_type)
+        )
+
+    def _first_call(self, tensor: NDArray[Any]) -> Any:
+        """Calls the module, and learns which type it takes and which precision it computes in."""
+        watch = LayerWatch()
+        try:
+            with watch:
+                result = self._call(tensor)
+        except Exception:
+            if self._switch_input_type(watch.first_weight_type):
+                return self._first_call(tensor)
+            result = self._call(tensor)  # the error is the model's only if it also fails unwatched
+        self.precision = prevailing(watch.layers or [HALF_TYPES.get(self.input_type, "fp32")])
+        self._has_run = True
+        return result
+
+    def _switch_input_type(self, weight_type: torch.dtype | None) -> bool:
+        """Goes from float32 to the half type of the first layer, and tells whether there was one."""
+        weight_type = weight_type or next((weights.dtype for weights in self.module.parameters()), None)
+        if self.program or self.input_type != torch.float32 or weight_type not in HALF_TYPES:
+            return False
+        self.input_type = weight_type
+        self.inputs = (_for_numpy(replace(self.input, dtype=str(weight_type).removeprefix("torch."))),)
+        return True
 
     @property
     def output_names(self) -> list[str]:

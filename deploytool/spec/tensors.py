@@ -13,7 +13,8 @@ TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 OutputForm = Literal["tensors", "packed", "flat"]
 Extra = Literal["mask_coefficients", "keypoints", "angles", "mask_samples"]
 ExtraShapes = Mapping[Extra, tuple[int, ...]]  # of one box's
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]  # finest first
+WrittenPrecision = Literal["fp32", "fp16", "int8"]  # what `export` and `build` can be asked for
 Shape = tuple[int | str, ...]  # a name stands for a size that is free to change
 
 

@@ -20,6 +20,7 @@ class Tolerances:
 TOLERANCES: dict[Precision, Tolerances] = {
     "fp32": Tolerances(score=0.001, box_px=0.05, box_share=0.001, iou=0.002, excused_share=0.01),
     "fp16": Tolerances(score=0.015, box_px=1.5, box_share=0.02, iou=0.02, excused_share=0.05),
+    "bf16": Tolerances(score=0.1, box_px=4, box_share=0.05, iou=0.08, excused_share=0.2),
     "int8": Tolerances(score=0.1, box_px=4, box_share=0.05, iou=0.08, excused_share=0.2),
 }
 
