@@ -8,12 +8,12 @@ from deploytool.errors import InputError
 from deploytool.graph.audit import differences
 from deploytool.heads.asked import Asked, asked_for
 from deploytool.heads.settings import Layer, Settings, contract_settings, settle
+from deploytool.parity.names import name_findings
 from deploytool.parity.results import Finding
 from deploytool.runs.subject import Facts, Subject
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
-from deploytool.spec.metadata import read_notes
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
 from deploytool.spec.targets import require_fit_for_head
@@ -65,7 +65,7 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
             findings += _against_the_reference(contract.head, original.head)
         if contract and reference_contract:
             findings += _other_preprocessing(contract, reference_contract, settings)
-        findings += _reordered_names(settings.names, read_notes(original.metadata).names)
+        findings += name_findings(settings.given().get("names"), model, original, head)
     if not findings:
         settings.suppression.require_sense()
         if original.head:
@@ -86,7 +86,7 @@ def _lacks_nms(candidate: Facts, settings: Settings, reference: Facts) -> bool:
     """Only the user or one-to-one training can waive suppression. A contract that says `none` cannot."""
     spec, given = settings.suppression, settings.given()
     if candidate.head:
-        return not (candidate.one_to_one and spec.nms == "none")
+        return not (spec.nms == "none" and ("nms" in given or candidate.one_to_one))
     if spec.nms == "none":
         return not ("nms" in given or candidate.one_to_one or reference.one_to_one)
     # An NMS of plain operators has no name in the graph. Against a raw head, the boxes can show it.
@@ -144,12 +144,3 @@ def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:
             f"but the reference is {actual.name} with {actual.classes}",
             "export the reference again without --head, or give the same --head here if it is right",
         )
-
-
-def _reordered_names(names: tuple[str, ...] | None, original: tuple[str, ...] | None) -> Iterator[Finding]:
-    """A class may be given a new name, but not another class's."""
-    for index, (name, was) in enumerate(zip(names or (), original or (), strict=False)):
-        if name != was and name in (original or ()):
-            message = f"class {index} is called '{name}', but the reference calls it '{was}'"
-            yield Finding("names-differ", message, "export the model again with --names in the model's order")
-            return
