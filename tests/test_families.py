@@ -303,10 +303,10 @@ def test_anchors_in_another_order_fail_the_gate_although_both_sides_agree(model_
     assert [finding.code for finding in comparison.findings] == ["implausible-boxes"]
 
 
-def test_outputs_without_a_batch_axis_are_refused_for_a_free_batch(tmp_path):
+def test_outputs_without_a_batch_axis_fix_a_free_batch_at_one(tmp_path):
     def flattened(s):
         return [each.flatten(0, 1) for each in scrfd(s)]
 
     model = to_onnx(Speaking(flattened), tmp_path / "m.onnx", dynamic_axes={"images": {0: "n"}})
-    with pytest.raises(deploytool.InputError, match="no axis for it"):
-        deploytool.export(model, tmp_path / "out.onnx")
+    done = deploytool.export(model, tmp_path / "out.onnx")
+    assert (done.input.shape[0], "no axis for it" in done.warnings[0]) == (1, True)

@@ -1,12 +1,13 @@
 """Getting any source into ONNX."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
 from deploytool.errors import InputError
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.heads.fitting import Fitter
-from deploytool.heads.probe import InputShape, probe_tensor
+from deploytool.heads.probe import InputShape, other_sizes, probe_tensor
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import Head
@@ -37,29 +38,40 @@ def unloaded_onnx(
         _refuse_to_free_axes(source, dynamic)
         dynamic = None
     if dynamic == "auto":
-        dynamic = "all" if runs_on(source, other_size(dims)) else "batch"
+        sizes = other_sizes((dims[2], dims[3])).values()
+        dynamic = "all" if all(runs_on(source, (*dims[:2], *size)) for size in sizes) else "batch"
     return to_onnx(source, dims, FREE_AXES[dynamic] if dynamic else (), opset and max(opset, LOWEST_OPSET))
 
 
 def other_shapes(model: Model, shape: InputShape) -> list[tuple[int, ...]]:
     """One more shape for the batch and one for the image size, where those are free."""
-    free = [isinstance(size, str) for size in model.image_shape]
     others = []
-    if free and free[0]:
+    if model.image_shape and model.fixed_batch is None:
         others.append((shape.dims[0] + 1, *shape.dims[1:]))
-    if shape.is_image and free[2:] == [True, True]:
-        others.append(other_size(shape.dims))
-    return others
+    if shape.size:
+        # Larger and of other proportions at once, by multiples of every usual stride.
+        others.append(_resized(model, shape, (shape.size[0] + 64, shape.size[1] + 128)))
+    return [dims for dims in others if dims != shape.dims]
 
 
-def other_size(dims: tuple[int, ...]) -> tuple[int, ...]:
-    return (*dims[:2], dims[2] + 64, dims[3] + 128)  # multiples of every usual stride
+def resized_shapes(model: Model, shape: InputShape) -> list[tuple[int, ...]]:
+    """Returns the shapes that a free image size must work at, and none if the size is fixed."""
+    sizes = other_sizes(shape.size).values() if shape.size else ()
+    shapes = dict.fromkeys(_resized(model, shape, size) for size in sizes)
+    return [dims for dims in shapes if dims != shape.dims]
+
+
+def _resized(model: Model, shape: InputShape, size: Sequence[int]) -> tuple[int, ...]:
+    """Returns the shape with those sides of `size` that the model declares free."""
+    sides = zip(model.image_shape[2:] or shape.dims[2:], size, strict=True)
+    return (*shape.dims[:2], *(declared if isinstance(declared, int) else side for declared, side in sides))
 
 
 def at_any_size(model: Model, head: Head, shape: InputShape) -> tuple[Head, list[tuple[int, ...]]]:
     """Which way a network rounds its maps shows only at a size that its strides do not divide."""
-    dims = (*shape.dims[:2], *(side + ODD_PIXELS for side in shape.dims[2:]))
-    if head.has_grid and not any(isinstance(side, int) for side in model.image_shape[2:]):
+    odd = [side + ODD_PIXELS for side in shape.dims[2:]]
+    dims = _resized(model, shape, odd) if model.image_shape else (*shape.dims[:2], *odd)
+    if head.has_grid and dims != shape.dims:
         with suppress(InputError):
             for fit in Fitter(model.run(probe_tensor(dims)), (dims[2], dims[3]), dims[0]).fits(head):
                 if shape.size and fit.head.anchors_by_level(shape.size) == head.anchors_by_level(shape.size):

@@ -1,6 +1,6 @@
 """`export`: convert, splice, check, write."""
 
-from collections.abc import Sequence
+import dataclasses
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
-from deploytool.errors import InputError
+from deploytool.errors import CheckFailedError, InputError
 from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256, spare_other_kinds
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.external import ONE_FILE_BYTES
@@ -31,6 +31,7 @@ from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
 from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
 from deploytool.release.form import Form, doubts_of_consumers
+from deploytool.release.free_axes import Faults, try_free_axes, with_faulty_axes_fixed
 from deploytool.release.recovery import Recovered, Removal, recover_head
 from deploytool.release.splicing import spliced_and_checked
 from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
@@ -45,7 +46,7 @@ from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options, require_choice
 from deploytool.spec.preprocess import ChannelOrder
 from deploytool.spec.targets import Target
-from deploytool.spec.tensors import OutputForm, WrittenPrecision
+from deploytool.spec.tensors import OutputForm, WrittenPrecision, bracketed
 
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
@@ -197,22 +198,27 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
 
 def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: bool, path: Path) -> Export:
     source, converted, shape, recovered = raw.source, raw.converted, raw.shape, raw.recovered
-    surveyed = survey(converted, shape, Asked((recovered.reading.head,)) if recovered else asked)
+    surveyed = _survey(converted, shape, Asked((recovered.reading.head,)) if recovered else asked)
     reading = recovered.reading if recovered else _reading(surveyed)
     settings = recovered.settle(request) if recovered else settle(request, converted, reading.head)
     settings.suppression.require_sense()
+    _refuse_lost_batch(source, reading.head, shape)
+    faults = try_free_axes(converted, reading.head, shape, settings.preprocess)
+    if faults.batch or faults.size:
+        _refuse_to_fix_dynamic_axes(raw, faults)
+        converted = with_faulty_axes_fixed(converted, surveyed, reading.head, faults)
+        surveyed = dataclasses.replace(surveyed, model=converted)
     head, odd_shapes = at_any_size(converted, reading.head, shape)
     contract = _contract(raw, head, settings, form)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
     network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
     original = converted if source.flow or recovered else source
-    # A source that declares a free size and then fails on it is not ours to refuse.
+    # A source may work at every size that was tried and still have limits, as an exported program does.
     shapes = [
         shape.dims,
         *(dims for dims in other_shapes(converted, shape) if raw.dynamic or runs_on(original, dims)),
         *odd_shapes,
     ]
-    _refuse_lost_batch(source, head, shapes)
     ready = converted if network is converted.proto else OnnxModel(source.label, network)
     spliced, boxes, why_dense = spliced_and_checked(original, ready, surveyed, contract, shapes, optimize)
 
@@ -240,6 +246,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
         checked_boxes=boxes,
         warnings=(
             *raw.warnings,
+            *faults.warnings(shape),
             *(recovered.doubts(settings) if recovered else ()),
             *([BARE_PIXELS] if converted.takes_bare_pixels else []),
             *doubts_of_consumers(contract, inputs),
@@ -286,11 +293,34 @@ def _reading(surveyed: Survey) -> Reading:
     return surveyed.reading
 
 
-def _refuse_lost_batch(source: Model, head: Head, shapes: Sequence[tuple[int, ...]]) -> None:
-    if not head.is_batched and any(dims[0] > 1 for dims in shapes):
+def _survey(network: OnnxModel, shape: InputShape, asked: Asked) -> Survey:
+    """Surveys the network, and says so if it fails only at a size that nobody has stated."""
+    try:
+        return survey(network, shape, asked)
+    except InputError as error:
+        if shape.origin != "assumed" or runs_on(network, shape.dims):
+            raise
         raise InputError(
-            f"'{source.label}' takes a batch of any size, but its outputs have no axis for it",
+            f"'{network.label}' declares a free image size, but fails at the assumed {bracketed(shape.dims)}",
+            *error.details,
+            hint="--input-shape H,W with the size that it was exported at",
+        ) from error
+
+
+def _refuse_lost_batch(source: Model, head: Head, shape: InputShape) -> None:
+    if not head.is_batched and shape.dims[0] > 1:
+        raise InputError(
+            f"'{source.label}' takes a batch of {shape.dims[0]}, but its outputs have no axis for it",
             hint="export it with a batch of 1",
+        )
+
+
+def _refuse_to_fix_dynamic_axes(raw: _Network, faults: Faults) -> None:
+    if raw.dynamic:
+        axis, working = ("batch", "size") if faults.batch else ("image size", "batch")
+        raise CheckFailedError(
+            f"--dynamic cannot keep the {axis} of '{raw.source.label}' free: {faults.batch or faults.size}",
+            hint=f"leave out --dynamic or use --dynamic {working}; tracing fixes sizes that Python computes",
         )
 
 
