@@ -4,7 +4,7 @@ import math
 
 from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
 from deploytool.graph.audit import is_plugin
-from deploytool.graph.caps import rows_kept
+from deploytool.graph.caps import constant_k
 from deploytool.graph.emulate import DENSE_BELOW, MOST_PAIRS
 from deploytool.graph.flow import Flow, Step
 from deploytool.graph.targets.efficientnms import OPERATOR
@@ -16,7 +16,7 @@ CROWDED_BELOW = 0.01  # above this score threshold, a trained model offers far f
 
 def _topk_limit(model: Audited) -> Faults:
     for step in model.live_steps():
-        if step.op == "TopK" and (count := rows_kept(model.flow, step) or 0) > TENSORRT_TOPK_LIMIT:
+        if step.op == "TopK" and (count := constant_k(model.flow, step) or 0) > TENSORRT_TOPK_LIMIT:
             yield (
                 step.location,
                 f"K is {count:.0f}, and TensorRT builds a TopK only up to {TENSORRT_TOPK_LIMIT}",

@@ -78,6 +78,7 @@ def as_written(number: np.number[Any]) -> float:
 
 class Flow:
     def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
         self.steps: list[Step] = []
         self.constants: dict[str, onnx.TensorProto] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}

@@ -19,7 +19,7 @@ def node_order(graph: onnx.GraphProto) -> list[int]:
         elif index not in entered:
             entered.add(index)
             pending.append((index, True))
-            pending += [(producers[name], False) for name in _reads(nodes[index]) if name in producers]
+            pending += [(producers[name], False) for name in names_read(nodes[index]) if name in producers]
     return order
 
 
@@ -33,10 +33,10 @@ def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """A body may read the tensors around it, unless it has its own of that name."""
     yield from node.input
     for body in (each.g for each in node.attribute if each.type == onnx.AttributeProto.GRAPH):
         own = {each.name for each in body.input} | {each.name for each in body.initializer}
         own.update(name for inner in body.node for name in inner.output)
-        yield from (name for inner in body.node for name in _reads(inner) if name not in own)
+        yield from (name for inner in body.node for name in names_read(inner) if name not in own)
