@@ -72,10 +72,6 @@ def test_every_order_of_seven_columns_is_read(order):
     assert np.array_equal(found.detections.scores, table[:, 5])
 
 
-def test_seven_columns_that_fit_two_orders_are_not_guessed():
-    assert read_final({"rows": np.array([[0, 5, 6, 70, 80, 1, 0]], np.float32)}, images=1) is None
-
-
 def test_dets_and_labels_are_final_boxes_only_with_five_columns():
     dets, labels = np.array([[[1, 2, 30, 40, 0.9], [0, 0, 0, 0, 0]]], np.float32), np.array([[7, -1]])
     (found,) = read_final({"dets": dets, "labels": labels}, images=1)

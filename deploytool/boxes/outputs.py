@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploytool.boxes.detections import Detections, named_extras
-from deploytool.boxes.geometry import Floats, from_cxcywh
-from deploytool.spec.tensors import OUTPUT_NAMES, PROTOTYPES, Extra, ExtraShapes, bracketed
+from deploytool.boxes.geometry import Floats, from_cxcywh, well_formed
+from deploytool.spec.tensors import OUTPUT_NAMES, PROTOTYPES, Extra, ExtraShapes, OutputForm, bracketed
 
 Outputs = Mapping[str, NDArray[Any]]
 # Of [M,7] after the image's number: the first column of the box, the score's and the class's.
-FLAT_ORDERS = ((1, 5, 6), (1, 6, 5), (3, 2, 1))
+OUR_FLAT_ORDER = "box, score, class"
+FLAT_ORDERS = {OUR_FLAT_ORDER: (1, 5, 6), "box, class, score": (1, 6, 5), "class, score, box": (3, 2, 1)}
 SAMPLED_SIDE = 16
 
 
@@ -39,10 +40,13 @@ def sampled(maps: Floats) -> Floats:
     return np.ascontiguousarray(maps[..., down // 2 :: down, across // 2 :: across], np.float32)
 
 
-def read_final(outputs: Outputs, images: int, packed: ExtraShapes | None = None) -> list[FinalBoxes] | None:
+def read_final(
+    outputs: Outputs, images: int, packed: ExtraShapes | None = None, *, form: OutputForm | None = None
+) -> list[FinalBoxes] | None:
     """One entry per image, or None when the outputs are in no layout that is known to hold final boxes.
 
-    `packed` says what follows the sixth column of a table.
+    `packed` says what follows the sixth column of a table. `form` is the one that a contract states, and
+    "flat" fixes the order of seven columns.
     """
     tensors = list(outputs.values())
     if set(OUTPUT_NAMES) <= set(outputs):
@@ -60,7 +64,7 @@ def read_final(outputs: Outputs, images: int, packed: ExtraShapes | None = None)
             table = tensors[0]
             return [FinalBoxes(_detections(table[:, :4], table[:, 4], table[:, 5]))]
         case [(_, 7)]:
-            return _flat(tensors[0], images)
+            return _flat(tensors[0], images, [OUR_FLAT_ORDER] if form == "flat" else flat_orders(tensors[0]))
         case [(m0, 4), (m1,), (m2,), *others] if {m0} == {m1, m2, *(each[:1] and each[0] for each in others)}:
             return _torchvision(tensors[0], tensors[1:3], tensors[3:])
     return None
@@ -107,19 +111,40 @@ def _packed(
     return _with_prototypes(found, prototypes)
 
 
-def _flat(table: NDArray[Any], images: int) -> list[FinalBoxes] | None:
-    """Exporters order the columns in three ways. Only whole classes beside fractional scores tell which."""
-    fitting = [
-        _detections(table[:, box : box + 4], table[:, score], table[:, kind])
-        for box, score, kind in FLAT_ORDERS
+def flat_orders(table: NDArray[Any]) -> list[str]:
+    """Returns the orders of columns that the values of a table [M,7] allow, each giving other boxes."""
+    readings = {
+        order: _in_order(table, order)
+        for order, (_, score, kind) in FLAT_ORDERS.items()
         if _whole(table[:, kind]) and not (np.abs(table[:, score]) > 1.001).any()
-    ]
-    if not fitting or not all(map(fitting[0].same_as, fitting[1:])) or not _whole(table[:, 0]):
+    }
+    padding = ~table[:, 1:].any(1)
+    sound = {
+        order: rows
+        for order, rows in readings.items()
+        if (padding | (well_formed(rows.boxes_xyxy) & (rows.scores > 0) & (rows.classes >= 0))).all()
+    }
+    # Where no reading is sound the model is at fault, and its boxes are read so that the fault is named.
+    distinct: dict[str, Detections] = {}
+    for order, rows in (sound or readings).items():
+        if not any(map(rows.same_as, distinct.values())):
+            distinct[order] = rows
+    return list(distinct)
+
+
+def _in_order(table: NDArray[Any], order: str) -> Detections:
+    box, score, kind = FLAT_ORDERS[order]
+    return _detections(table[:, box : box + 4], table[:, score], table[:, kind])
+
+
+def _flat(table: NDArray[Any], images: int, orders: Sequence[str]) -> list[FinalBoxes] | None:
+    if len(orders) != 1 or not _whole(table[:, [0, FLAT_ORDERS[orders[0]][2]]]):
         return None
+    rows = _in_order(table, orders[0])
     strays = ("rows of an image that is not in the batch",) * bool(
         np.isin(table[:, 0], range(images), invert=True).any()
     )
-    return [FinalBoxes(fitting[0][table[:, 0] == image], None, strays) for image in range(images)]
+    return [FinalBoxes(rows[table[:, 0] == image], None, strays) for image in range(images)]
 
 
 def _torchvision(

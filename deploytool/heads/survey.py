@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploytool.boxes.outputs import FinalBoxes, Outputs, listing, read_final
+from deploytool.boxes.outputs import FinalBoxes, Outputs, flat_orders, listing, read_final
 from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, find_nms
+from deploytool.graph.caps import read_caps
 from deploytool.heads.asked import Asked
 from deploytool.heads.clues import Clues
 from deploytool.heads.probe import InputShape, probe_tensor
@@ -97,15 +99,49 @@ def survey(model: Model, shape: InputShape, asked: Asked, outputs: Outputs | Non
 
 
 def final_boxes(model: Model, outputs: Outputs, images: int) -> list[FinalBoxes] | None:
-    return read_final(outputs, images, read_notes(model.metadata).packed_extras)
+    # Only seven columns need the contract, so one that is damaged does not make other outputs unreadable.
+    contract = model.contract if _seven_columns(outputs) is not None else None
+    packed = read_notes(model.metadata).packed_extras
+    return read_final(outputs, images, packed, form=contract.outputs if contract else None)
+
+
+def declared_rows(surveyed: Survey) -> int | None:
+    """Returns the rows for each image in the final boxes, if the model declares a fixed number of them."""
+    if surveyed.reading:
+        return None
+    images = final_boxes(surveyed.model, surveyed.probed, surveyed.shape.dims[0])
+    rows = images[0].capacity if images else None
+    declared = {output.shape[1] for output in surveyed.model.outputs if len(output.shape) == 3}
+    return rows if rows in declared else None
+
+
+def caps_of(surveyed: Survey) -> dict[str, int]:
+    """Returns the caps in the model's graph, with `max_det` no higher than the rows that it declares."""
+    model = surveyed.model
+    caps = read_caps(model.flow, model.outputs) if model.flow else {}
+    if rows := declared_rows(surveyed):
+        caps["max_det"] = min(rows, caps.get("max_det", rows))
+    return caps
 
 
 def unknown_layout(model: Model, outputs: Outputs) -> InputError:
+    table = _seven_columns(outputs)
+    if table is not None and len(orders := flat_orders(table)) > 1:
+        return InputError(
+            f"cannot tell the order of the seven columns that '{model.label}' returns",
+            "after the image's number, the values fit " + " and ".join(f"({order})" for order in orders),
+            hint="export --replace, whose contract states the order; or other images",
+        )
     return InputError(
         f"cannot read the boxes that '{model.label}' returns",
         listing(outputs),
         hint="count, boxes, scores and classes; or rows of xyxy, score, class; or boxes, scores and labels",
     )
+
+
+def _seven_columns(outputs: Outputs) -> NDArray[Any] | None:
+    tables = list(outputs.values())
+    return tables[0] if len(tables) == 1 and tables[0].shape[1:] == (7,) else None
 
 
 def _without_an_operator(model: Model, outputs: Outputs, finished: bool) -> NmsState | None:
