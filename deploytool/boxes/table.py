@@ -1,11 +1,15 @@
 """Joining a head's outputs into one table, with a row for every anchor of every level."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploytool.boxes.arrays import Operations, Tensor
+from deploytool.boxes.arrays import NUMPY, Operations, Tensor
 from deploytool.spec.head import Axes, Head
+
+EXACT = 2**24  # float32 holds every whole number up to this
 
 
 def joined(outputs: Mapping[str, Tensor], head: Head, ops: Operations) -> Tensor:
@@ -26,6 +30,29 @@ def joined(outputs: Mapping[str, Tensor], head: Head, ops: Operations) -> Tensor
         pieces = ops.split(part, [widths[role] for role in roles], axis) if len(roles) > 1 else [part]
         by_role |= dict(zip(roles, pieces, strict=True))
     return ops.concat([by_role[role] for role in widths], axis)
+
+
+def unjoined(
+    table: NDArray[np.float32], head: Head, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, NDArray[np.float32]]:
+    """Returns outputs of these shapes that join into this table for every image. Prototypes are zero."""
+    outputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    if not head.axes:
+        outputs[head.outputs[0][0]][:] = table
+        return outputs
+    # Joining the positions of each output's values shows where they go. Float32 holds them in two digits.
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+
+    def parted(values: NDArray[np.generic]) -> dict[str, NDArray[np.float32]]:
+        parts = zip(shapes.items(), np.split(values.astype(np.float32), ends[:-1]), strict=True)
+        return {name: part.reshape(shape) for (name, shape), part in parts}
+
+    high, low = (
+        joined(parted(digit), head, NUMPY).astype(np.intp) for digit in np.divmod(np.arange(ends[-1]), EXACT)
+    )
+    values = np.zeros(ends[-1], np.float32)
+    values[high * EXACT + low] = table
+    return parted(values)
 
 
 def channels_come_first(axes: Axes) -> bool:

@@ -1,0 +1,138 @@
+"""Made-up heads on which a cap or a threshold that differs from the expected one changes the boxes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deploytool.boxes.detections import Detections
+from deploytool.boxes.encode import anchor_centres, encode
+from deploytool.boxes.geometry import Floats, Indices, blocks, centres, from_cxcywh
+from deploytool.spec.head import Head, Size
+from deploytool.spec.suppression import Suppression
+
+MOST_CANDIDATES = 4096
+BEST_SCORE = 0.98
+FILLED = 0.7  # of a cell's side, by its box
+SHORTEST_SIDE = 4
+OTHER_CLASS_EVERY = 16
+IOU_MARGIN, SCORE_MARGIN = 0.01, 0.01  # the second is a share of the threshold
+LOWEST_PROBED_CONF = 5e-4  # under this, the margin is within the error of a runtime's sigmoid
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The table that a scene is written into."""
+
+    head: Head
+    anchors: int
+    size: Size
+    dtype: np.dtype[Any]
+
+    @property
+    def classes(self) -> Indices:
+        """The classes that an object can have."""
+        return np.flatnonzero(np.arange(self.head.classes) != self.head.background)
+
+
+def crowd(stage: Stage, spec: Suppression) -> Floats:
+    """Returns a table with a few more separate objects than `max_det`, nearly all of one class.
+
+    Duplicates of the better objects push the last ones down to the last places among the candidates.
+    """
+    room = min(spec.max_candidates, stage.anchors, MOST_CANDIDATES)
+    side = max(SHORTEST_SIDE, 1.2 * math.sqrt(spec.min_area)) / FILLED
+    fitting = max(1, int(min(stage.size[0] / side, stage.size[1] / side)) ** 2)
+    count = min(spec.max_det + 4 + spec.max_det // 50, room, fitting)
+    # Each object has one score for itself and the next for its duplicates, which are interchangeable.
+    levels = np.linspace(spec.conf + 0.05 * (1 - spec.conf), max(BEST_SCORE, (1 + spec.conf) / 2), 2 * count)
+    scores = np.unique(levels.astype(stage.dtype))[::-1].astype(np.float32)
+    ranks = np.arange(max(1, len(scores) // 2))
+
+    classes = np.full(len(ranks), stage.classes[0])
+    rare = ranks[OTHER_CLASS_EVERY - 1 :: OTHER_CLASS_EVERY]
+    classes[rare] = stage.classes[
+        np.linspace(len(stage.classes) - 1, 0, len(rare), False).round().astype(int)
+    ]
+    boxes = np.random.default_rng(0).permutation(_apart(len(ranks), stage.size))
+    objects = Detections(boxes, scores[2 * ranks], classes)
+    copied = ranks[: max(1, min(spec.max_det, len(ranks)) - 1)]
+    copied = copied[classes[copied] == stage.classes[0]]
+
+    places = _anchors_for(objects, stage)
+    spare, originals = _anchors_for_duplicates(objects[copied], places, room - len(places), stage)
+    originals = copied[originals]
+    duplicates = Detections(boxes[originals], scores.take(2 * originals + 1, mode="clip"), classes[originals])
+    everything = Detections.joined([objects, duplicates])
+    return encode(everything, np.concatenate([places, spare]), stage.head, stage.anchors, stage.size)
+
+
+def borderline(stage: Stage, spec: Suppression) -> Floats | None:
+    """Returns a table with a score just on each side of `conf`, and a pair just on each side of `iou`.
+
+    These cannot be part of the crowd, where `max_det` removes the lowest scores.
+    """
+    if spec.conf < LOWEST_PROBED_CONF:
+        return None
+    cells = _apart(4, stage.size)
+    high = spec.conf + (1 - spec.conf) * np.array([0.9, 0.8, 0.7, 0.6])
+    boxes = [*cells]
+    scores = [high[0], high[1], min(spec.conf * (1 + SCORE_MARGIN), high[3]), spec.conf * (1 - SCORE_MARGIN)]
+    for outer, overlap, score in zip(
+        cells, spec.iou + IOU_MARGIN * np.array([-1, 1]), high[2:], strict=False
+    ):
+        if IOU_MARGIN < overlap < 1:
+            # With the same centre, DIoU is the IoU too.
+            inset = (outer[2] - outer[0] + spec.pixel_offset) * (1 - overlap) / 2
+            boxes.append(outer + np.array([inset, 0, -inset, 0]))
+            scores.append(score)
+    classes = np.full(len(boxes), stage.classes[0])
+    objects = Detections(np.array(boxes, np.float32), np.array(scores, np.float32), classes)[: stage.anchors]
+    return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
+
+
+def _apart(count: int, size: Size) -> Floats:
+    """Returns boxes in the cells of a grid over the image."""
+    across = math.ceil(math.sqrt(count))
+    cell = np.array(size[::-1]) / across
+    middles = (np.stack(np.divmod(np.arange(count), across)[::-1], 1) + 0.5) * cell
+    sides = np.tile(cell * FILLED, (count, 1))
+    return from_cxcywh(np.hstack([middles, sides]).astype(np.float32))
+
+
+def _anchors_for(objects: Detections, stage: Stage) -> Indices:
+    """Returns a different anchor for each object: on a grid the nearest, as some heads reach no farther."""
+    if not stage.head.has_grid:
+        return _spare_anchors(np.empty(0, np.intp), stage)[: len(objects)]
+    x, y = np.ascontiguousarray(anchor_centres(np.arange(stage.anchors), stage.head, stage.size).T)
+    places = np.empty(len(objects), np.intp)
+    for row, (centre_x, centre_y) in enumerate(centres(objects.boxes_xyxy)):
+        places[row] = (np.abs(x - centre_x) + np.abs(y - centre_y)).argmin()
+        x[places[row]] = np.inf
+    return places
+
+
+def _spare_anchors(taken: Indices, stage: Stage) -> Indices:
+    """Returns the others in no order, so that a cap on unsorted anchors shows too."""
+    # The first stays background if it can. It wins the ties at 0, and then suppresses the rest at once.
+    shuffled = np.append(np.random.default_rng(0).permutation(np.arange(1, stage.anchors)), 0)
+    return shuffled[~np.isin(shuffled, taken)]
+
+
+def _anchors_for_duplicates(
+    objects: Detections, taken: Indices, count: int, stage: Stage
+) -> tuple[Indices, Indices]:
+    """Returns spare anchors, and for each the object that it repeats: on a grid the nearest."""
+    spare = _spare_anchors(taken, stage)
+    if not stage.head.has_grid:
+        return spare[:count], np.resize(np.arange(len(objects)), len(spare[:count]))
+    spare = spare[: 3 * count]
+    points, targets = anchor_centres(spare, stage.head, stage.size), centres(objects.boxes_xyxy)
+    nearest = np.empty(len(spare), np.intp)
+    for rows in blocks(len(points), len(targets)):
+        across, down = (np.abs(points[rows, axis, None] - targets[:, axis]) for axis in (0, 1))
+        nearest[rows] = np.maximum(across, down).argmin(1)
+    # A head of distances in bins can only give a box that holds the anchor.
+    closest = np.abs(points - targets[nearest]).max(1).argsort(kind="stable")[:count]
+    return spare[closest], nearest[closest]
