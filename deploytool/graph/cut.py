@@ -14,6 +14,7 @@ from deploytool.graph.builder import DOMAIN, Builder, Value
 from deploytool.graph.flow import Flow, own_name
 from deploytool.graph.geometry import to_cxcywh
 from deploytool.graph.order import in_order
+from deploytool.graph.slicing import declared, sliced
 from deploytool.graph.surgery import export_like
 from deploytool.spec.head import BOX_CHANNELS, Head
 
@@ -105,12 +106,13 @@ def planted(
     source: onnx.ModelProto, values: Mapping[str, NDArray[Any]], also: Sequence[str] = ()
 ) -> onnx.ModelProto:
     """The model with these values in place of the tensors, and with the tensors in `also` as more outputs."""
-    graph = gs.import_onnx(source)
+    # A proof plants many scenes, so the network is left behind before the graph is rewritten.
+    starts = [declared(name, array.dtype) for name, array in values.items()]
+    graph = gs.import_onnx(sliced(source, source.graph.output, starts))
     tensors, builder = graph.tensors(), Builder(graph)
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.name not in values]
     for name, array in values.items():
         tensor = tensors[name]
-        producer = tensor.inputs[0]
-        producer.outputs[producer.outputs.index(tensor)] = gs.Variable(builder.fresh_name("unused"))
         graph.nodes.append(
             gs.Node("Identity", inputs=[builder.constant(array, array.dtype).tensor], outputs=[tensor])
         )

@@ -32,6 +32,12 @@ def sparse_head_in(model: onnx.ModelProto) -> int | None:
 
 def as_dense(source: onnx.ModelProto) -> onnx.ModelProto:
     """With a sparse head's dense branch in place of its `If`, as if it had never been optimised."""
+    model = with_dense_branch(source)
+    return source if model is source else export_like(source, gs.import_onnx(model))
+
+
+def with_dense_branch(source: onnx.ModelProto) -> onnx.ModelProto:
+    """Does the same, but leaves in the nodes that only the sparse branch needed."""
     place = sparse_head_in(source)
     if place is None:
         return source
@@ -49,7 +55,7 @@ def as_dense(source: onnx.ModelProto) -> onnx.ModelProto:
     known = {each.name for each in graph.initializer}
     graph.initializer.extend(each for each in branch.initializer if each.name not in known)
     graph.value_info.extend(branch.value_info)
-    return export_like(source, gs.import_onnx(model))
+    return model
 
 
 def without_postprocessing(source: onnx.ModelProto, head: Head) -> onnx.ModelProto | None:

@@ -4,6 +4,7 @@ A trained model finds nothing in a probe, so the scenes are planted at the cut, 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +36,8 @@ class OldNms:
     shape: InputShape
     limits: tuple[float, ...]  # in rising order, every number that could be its score threshold
     min_area: float
-    cap: int | None
+    cap: int | None  # on the boxes of an image
+    other_caps: Mapping[str, int]  # `max_per_class` and `max_candidates`, where it has them
     takes_centres: bool  # it may then also return its boxes as centres and sizes
     bare: Step | None  # a NonMaxSuppression whose indices are an output, for the consumer to look up
 
@@ -44,7 +46,12 @@ class OldNms:
         if cut.corners and self.takes_centres:
             return 0
         count = min(
-            max(FEWEST_BOXES, cut.head.classes), MOST_BOXES, self.cap or MOST_BOXES, cut.parts[0].anchors
+            max(FEWEST_BOXES, cut.head.classes),
+            MOST_BOXES,
+            self.cap or MOST_BOXES,
+            self.other_caps.get("max_candidates", MOST_BOXES),
+            max(self.other_caps.get("max_per_class", MOST_BOXES), cut.head.classes),
+            cut.parts[0].anchors,
         )
         scene = self._scene(np.arange(count), np.linspace(0, cut.head.classes - 1, count).astype(np.intp))
         values = _laid_out(scene, np.arange(count), cut)
@@ -108,14 +115,22 @@ def _laid_out(scene: Detections, anchors: Indices, cut: Cut) -> dict[str, NDArra
     """The tensors at the cut, with the scene in every image."""
     head = cut.head
     rows = np.zeros((cut.parts[0].anchors, head.channels), np.float32)
-    rows[anchors, :BOX_CHANNELS] = scene.boxes_xyxy if cut.corners else to_cxcywh(scene.boxes_xyxy)
+    boxes = scene.boxes_xyxy if cut.corners else to_cxcywh(scene.boxes_xyxy)
+    # Copies of one box suppress each other at once. Empty ones would keep an NMS with no threshold busy.
+    rows[:, :BOX_CHANNELS] = boxes[0]
+    rows[anchors, :BOX_CHANNELS] = boxes
     objectness = np.sqrt(scene.scores.max()) if head.objectness else 1
     first_class = head.span("classes").start
     rows[anchors, BOX_CHANNELS:first_class] = objectness
     rows[anchors, first_class + scene.classes] = scene.scores / objectness
+    return tensors_at(cut, rows)
+
+
+def tensors_at(cut: Cut, rows: Floats) -> dict[str, NDArray[Any]]:
+    """Returns the tensors at the cut for rows of a box, as the cut has it, and probabilities."""
     if cut.logits:
         scores = np.maximum(rows[:, BOX_CHANNELS:], BACKGROUND)
-        rows[:, BOX_CHANNELS:] = np.log(scores / (1 - scores))
+        rows = np.hstack([rows[:, :BOX_CHANNELS], np.log(scores / (1 - scores))])
     columns = np.split(rows, [BOX_CHANNELS], axis=1) if len(cut.parts) > 1 else [rows]
     return {
         part.name: np.resize(each if part.channels_last else each.T, part.shape).astype(part.dtype)

@@ -10,7 +10,7 @@ import onnx
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, differences, is_plugin, nms_steps
-from deploytool.graph.caps import cap_per_image
+from deploytool.graph.caps import read_caps
 from deploytool.graph.cut import Cut, dense_tensors, up_to, with_head
 from deploytool.graph.filters import fractions
 from deploytool.graph.flow import Flow, Step
@@ -37,6 +37,7 @@ from deploytool.spec.metadata import read_notes, without_nms_claims
 from deploytool.spec.options import Request
 
 MOST_CUTS = 24  # each takes a run to try, and a real graph has a handful
+MOST_TRIED_STEPS = 3000  # of post-processing, over all tries, where a proof is optional
 FROM_THE_SOURCE = "export the model from its framework without NMS"
 
 
@@ -84,15 +85,11 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
     _refuse_unsupported(source, nms.nodes)
     if nms.status != "present" and ours is None:
         return None
-    proto = with_shapes(inlined(as_dense(source.proto), ours_too=False))
-    flow = Flow(proto)
-    steps = nms_steps(flow, source.outputs)
-    old = _old_nms(source.label, proto, flow, steps, shape, contract)
-    cut, explained = _proven_cut(
-        old, flow, (ours.graph.output[0].name, contract.head) if ours and contract else None
-    )
+    old, flow, steps = _opened(source, shape)
+    declared = (ours.graph.output[0].name, contract.head) if ours and contract else None
+    cut, explained = _proven_cut(old, _closed_cuts(old, flow, declared)[:MOST_CUTS])
 
-    raw = with_head(proto, cut)
+    raw = with_head(old.proto, cut)
     model = _without_claims(source, raw)
     _require_every_image(model, shape)
     named = asked.forms or (
@@ -111,6 +108,34 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
         settings = {name: value for name, value in shown.items() if value is not None}
     removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
     return Recovered(model, _reading(model, shape, cut.head, named), removal, contract)
+
+
+def earliest_cut(source: OnnxModel, shape: InputShape) -> tuple[onnx.ModelProto, Cut]:
+    """Returns a proven cut and the form of the model that it refers to, or raises `InputError`.
+
+    Just before an NMS, scores may already be masked and boxes clipped, so the cut is moved back from there.
+    """
+    _refuse_unsupported(source, nms_in_graph(source).nodes)
+    old, flow, _ = _opened(source, shape)
+    cuts = _closed_cuts(old, flow, None)
+    tries = min(MOST_CUTS, max(4, MOST_TRIED_STEPS // len(flow.after_the_network(flow.outputs.values()))))
+    cut, _ = _proven_cut(old, cuts[:tries])
+    for fixed in range(2 if len(cut.parts) == 2 else 0):
+        # Pairs are listed from the NMS back.
+        earlier = [
+            other
+            for other in reversed(cuts[cuts.index(cut) + 1 :])
+            if other.head == cut.head and other.parts[fixed] == cut.parts[fixed]
+        ]
+        cut = next(filter(old.explained_boxes, earlier[:tries]), cut)
+    return old.proto, cut
+
+
+def _opened(source: OnnxModel, shape: InputShape) -> tuple[OldNms, Flow, dict[Step, NmsNode]]:
+    proto = with_shapes(inlined(as_dense(source.proto), ours_too=False))
+    flow = Flow(proto)
+    steps = nms_steps(flow, source.outputs)
+    return _old_nms(source, proto, flow, steps, shape), flow, steps
 
 
 def _has_plain_boxes(contract: Contract) -> bool:
@@ -155,13 +180,9 @@ def _refuse_unsupported(source: OnnxModel, nodes: tuple[NmsNode, ...]) -> None:
 
 
 def _old_nms(
-    label: str,
-    proto: onnx.ModelProto,
-    flow: Flow,
-    steps: Mapping[Step, NmsNode],
-    shape: InputShape,
-    contract: Contract | None,
+    source: OnnxModel, proto: onnx.ModelProto, flow: Flow, steps: Mapping[Step, NmsNode], shape: InputShape
 ) -> OldNms:
+    label, contract = source.label, source.contract
     if plugin := next((step.op for step in steps if is_plugin(step) and step.op != OPERATOR), None):
         raise _refusal(label, f"{plugin} cannot be run here, so no cut can be proved")
     spec = contract.suppression if contract else None
@@ -171,10 +192,8 @@ def _old_nms(
         *(flow.scalar(step.input(4)) for step in steps),
         *(limit for _, limit in fractions(flow, flow.after_the_network(flow.outputs.values()))),
     }
-    caps = [
-        *(cap_per_image(flow, step) for step in steps),
-        *([spec.max_det, spec.max_candidates] if spec else []),
-    ]
+    in_graph = read_caps(flow, source.outputs)
+    caps = [in_graph.pop("max_det", None), *([spec.max_det, spec.max_candidates] if spec else [])]
     operators = [step for step in steps if step.op == "NonMaxSuppression"]
     return OldNms(
         label,
@@ -183,6 +202,7 @@ def _old_nms(
         limits=tuple(sorted(each for each in thresholds if isinstance(each, float) and 0 < each < 1)),
         min_area=spec.min_area if spec else 0,
         cap=min(filter(None, caps), default=None),
+        other_caps=in_graph,
         takes_centres=agreed(step.attribute("center_point_box") for step in operators) == 1,
         bare=next((step for step in operators if _is_bare(flow, step)), None),
     )
@@ -193,28 +213,41 @@ def _is_bare(flow: Flow, nms: Step) -> bool:
     return is_output and all(flow.depends_on_input([nms.input(index)]) for index in (0, 1))
 
 
-def _proven_cut(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> tuple[Cut, int]:
+def _closed_cuts(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> list[Cut]:
+    """Returns the possible cuts that nothing from the image goes around. There is at least one."""
     dense = dense_tensors(flow)
     tensors: Outputs = {}
     if dense:
         network = OnnxModel(old.label, up_to(old.proto, list(dense))).within_supported_opset()
         tensors = network.run(probe_tensor(old.shape.dims))
-    cuts = chain(
+    possible = chain(
         declared_cut(tensors, *declared) if declared else (), possible_cuts(tensors, old.shape.dims[0])
     )
-    cause = "no tensor before it holds a box and the scores for every anchor of every image"
-    tried = []
-    for cut in islice(cuts, MOST_CUTS**2):
-        if not flow.depends_on_input(flow.outputs.values(), {dense[part.name] for part in cut.parts}):
-            tried.append(cut)
-            if explained := old.explained_boxes(cut):
-                return cut, explained
-            cause = f"no reading of '{tried[0].parts[0].name}' gives its final boxes, scores and classes"
-        elif not tried:
-            cause = "its outputs take more from the network than boxes and scores, as masks and keypoints do"
-        if len(tried) == MOST_CUTS:
-            break
-    raise _refusal(old.label, cause)
+    cuts = list(islice(possible, MOST_CUTS**2))
+    if not cuts:
+        raise _refusal(
+            old.label, "no tensor before it holds a box and the scores for every anchor of every image"
+        )
+    closed = {
+        parts
+        for parts in {cut.parts for cut in cuts}
+        if not flow.depends_on_input(flow.outputs.values(), {dense[part.name] for part in parts})
+    }
+    if not closed:
+        raise _refusal(
+            old.label,
+            "its outputs take more from the network than boxes and scores, as masks and keypoints do",
+        )
+    return [cut for cut in cuts if cut.parts in closed]
+
+
+def _proven_cut(old: OldNms, cuts: Sequence[Cut]) -> tuple[Cut, int]:
+    for cut in cuts:
+        if explained := old.explained_boxes(cut):
+            return cut, explained
+    raise _refusal(
+        old.label, f"no reading of '{cuts[0].parts[0].name}' gives its final boxes, scores and classes"
+    )
 
 
 def _require_every_image(model: OnnxModel, shape: InputShape) -> None:
