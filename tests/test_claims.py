@@ -95,6 +95,5 @@ def test_only_the_user_lets_a_raw_head_pass(raw, scenes, tmp_path):
     assert codes_of_raw_head(lambda head: head, raw, scenes, tmp_path, nms="none") == set()
 
 
-@pytest.mark.xfail(raises=ValueError, strict=True, reason="the diagnosis has no sample of a raw candidate")
 def test_a_raw_head_that_differs_fails(raw, scenes, tmp_path):
     assert "boxes-differ" in codes_of_raw_head(lambda head: head * 0.9, raw, scenes, tmp_path, nms="none")

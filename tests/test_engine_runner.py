@@ -142,7 +142,7 @@ def test_engines_that_cannot_be_used(cli, exported, scenes, tmp_path):
     assert predict(other).refused("cannot load", "not compatible", status=3)
     other.write_bytes(b'\xff\0\0\0{"author": "Ultra')
     assert predict(other).refused("cut short")
-    engine.contract_path.write_text('{"format_version": 2}')
+    engine.contract_path.write_text('{"format_version": 3}')
     assert predict(engine.path).refused("upgrade deploytool")
     engine.contract_path.write_text("{")
     assert predict(engine.path).refused("damaged", "build the engine again")

@@ -27,6 +27,13 @@ def too_many_twins(twins: int, boxes: int) -> str | None:
     return f"it should need no NMS, but {twins} of its {boxes} boxes lie on a better one of their class"
 
 
+def mostly_twins(twins: int, boxes: int) -> str | None:
+    """No NMS at a usual threshold leaves any."""
+    if twins <= max(FEW_TWINS, boxes / 2):
+        return None
+    return f"{twins} of its {boxes} boxes lie on a better one of their class, by an IoU of over {TWIN_IOU}"
+
+
 def overlap_with_an_earlier_rival(detections: Detections, spec: Suppression) -> Floats:
     """For each box, its highest IoU with one before it that it competes with."""
     boxes, group, order = detections.shapes, groups(detections.classes, spec), np.arange(len(detections))

@@ -31,10 +31,10 @@ from deploytool.cli.progress import progress_bar
 @report_option("junit", "Write JUnit XML.")
 @report_option("markdown", "Write a summary for a CI page.")
 @click.option(
-    "--precision", metavar="fp32|fp16|int8", help="The tolerances to use.  [default: the candidate's]"
+    "--precision", metavar="fp32|fp16|bf16|int8", help="The tolerances to use.  [default: the coarser side's]"
 )
-@click.option("--score-tolerance", type=float, help="How far a score may drift.")
-@click.option("--box-tolerance", metavar="PX", type=float, help="How far a corner may drift.")
+@click.option("--score-tolerance", type=float, help="How far any score may drift.")
+@click.option("--box-tolerance", metavar="PX", type=float, help="How far any corner may drift.")
 @click.option("--box-share-tolerance", type=float, help="And further, as a share of the box's side.")
 @click.option("--iou-tolerance", type=float, help="How far an overlap may drift.")
 @click.option("--max-excused", type=float, help="The share of boxes that may be excused.")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
-from deploytool.boxes.suppress import offers
+from deploytool.boxes.suppress import offers, postprocess
 from deploytool.compare.jitter import come_and_go
 from deploytool.compare.reasons import Reason, apparent_reasons, on_a_limit
 from deploytool.compare.validity import is_valid_suppression
@@ -25,7 +25,10 @@ def explain(
     if spec.merge_iou is not None:
         gone, came = come_and_go(missing, extra, anchors, spec, tolerances)
     # The reference's side too: if it had its own decoding, ours is trusted only where it explains that.
-    elif all(is_valid_suppression(side, anchors, spec, tolerances) for side in sides):
+    elif is_valid_suppression(sides[1], anchors, spec, tolerances) and (
+        sides[0].same_as(postprocess(anchors, spec))
+        or is_valid_suppression(sides[0], anchors, spec, tolerances)
+    ):
         gone, came = np.ones(len(missing), np.bool_), np.ones(len(extra), np.bool_)
     else:
         return _in_an_invalid_output(sides, unmatched, spec, tolerances)

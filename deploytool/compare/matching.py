@@ -7,7 +7,7 @@ import numpy as np
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, Indices, blocks, iou
 from deploytool.compare.closeness import close_boxes, score_slack
-from deploytool.spec.tolerances import Tolerances
+from deploytool.spec.tolerances import SAME_OBJECT_IOU, Tolerances
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,25 @@ class Matching:
 
 def match(expected: Detections, actual: Detections, tolerances: Tolerances) -> Matching:
     """As many pairs of alike boxes as there can be, and among those the highest total IoU."""
-    rows, columns = _alike(expected, actual, tolerances)
+    return _one_to_one(expected, actual, *_alike(expected, actual, tolerances))
+
+
+def match_objects(expected: Detections, actual: Detections) -> Matching:
+    """Pairs the boxes of the same objects one to one, whatever their scores."""
+    return _one_to_one(expected, actual, *same_object_pairs(expected, actual))
+
+
+def same_object_pairs(expected: Detections, actual: Detections) -> Indices:
+    """Returns [2,pairs]: the rows of all boxes of one class that overlap enough to be one object."""
+    pairs = [np.empty((2, 0), np.intp)]
+    for block in blocks(len(expected), len(actual)):
+        rows, columns = np.nonzero(expected.classes[block, None] == actual.classes)
+        same = iou(expected.boxes_xyxy[block][rows], actual.boxes_xyxy[columns]) >= SAME_OBJECT_IOU
+        pairs.append(np.stack([rows[same] + block.start, columns[same]]))
+    return np.concatenate(pairs, axis=1)
+
+
+def _one_to_one(expected: Detections, actual: Detections, rows: Indices, columns: Indices) -> Matching:
     overlap = iou(expected.boxes_xyxy[rows], actual.boxes_xyxy[columns])
     contested = (np.bincount(rows)[rows] > 1) | (np.bincount(columns)[columns] > 1)
     contest = np.flatnonzero(contested)

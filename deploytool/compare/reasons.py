@@ -12,7 +12,7 @@ from deploytool.compare.validity import decay_range
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
-Reason = Literal["score-threshold", "iou-threshold", "near-tie", "class-tie", "cap", "real"]
+Reason = Literal["score-threshold", "iou-threshold", "near-tie", "class-tie", "cap", "tail", "real"]
 ONE_OBJECT_IOU = 0.8
 CLASSES_FLIP_FROM = 0.01  # a score tolerance; in fp32, two classes are never that close
 

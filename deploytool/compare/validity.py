@@ -44,6 +44,7 @@ def is_valid_suppression(
     pool = _pool(anchors, spec, tolerances)
     entries, group = pool.entries, groups(pool.entries.classes, spec)
     ranked, shapes = output.ranked(), entries.shapes
+    reach = 1 + 2 * tolerances.box_px
     for box, score, kind in zip(ranked.shapes, ranked.scores, ranked.classes, strict=True):
         fitting = np.flatnonzero((entries.classes == kind) & (pool.low <= score) & (score <= pool.high))
         fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box[:4], tolerances)]
@@ -52,7 +53,11 @@ def is_valid_suppression(
         # Anchors of one object can look alike. A class flip is the less likely story, so it comes last.
         flipped = pool.flipped[fitting]
         entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box[:4]).sum(1), flipped])[0]]
-        rivals = np.flatnonzero(group == group[entry])
+        rivals = np.flatnonzero((group == group[entry]) & (pool.high > 0))
+        if len(box) == 4:  # an upright box acts only on those that it may touch
+            rivals = rivals[
+                ((shapes[rivals, :2] < box[2:] + reach) & (shapes[rivals, 2:] > box[:2] - reach)).all(1)
+            ]
         least, most = decay_range(box, shapes[rivals], spec, tolerances)
         pool.low[rivals] *= least
         pool.high[rivals] *= most

@@ -77,19 +77,21 @@ class Detector:
             results += self._run_batch(batch)[:count]
         return results
 
-    def _raw(self, outputs: Outputs, head: Head) -> list[RawHead]:
+    def _raw(self, outputs: Outputs, head: Head, size: Size) -> list[RawHead]:
         tables = joined(outputs, head, NUMPY)
         prototypes = (
             outputs[head.prototypes].astype(np.float32, copy=False)
             if head.prototypes
             else [None] * len(tables)
         )
-        return [RawHead(table, head, self.size, own) for table, own in zip(tables, prototypes, strict=False)]
+        return [RawHead(table, head, size, own) for table, own in zip(tables, prototypes, strict=False)]
 
     def _run_batch(self, batch: Floats) -> list[RawHead] | list[FinalBoxes]:
         outputs, reading = self.model.run(batch), self.survey.reading
         results = (
-            self._raw(outputs, reading.head) if reading else final_boxes(self.model, outputs, len(batch))
+            self._raw(outputs, reading.head, (batch.shape[2], batch.shape[3]))
+            if reading
+            else final_boxes(self.model, outputs, len(batch))
         )
         if results is None:
             raise unknown_layout(self.model, outputs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import channels_first, class_probabilities, decode_batch
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats, Mask, centres, sides
+from deploytool.compare.heads import Level
 from deploytool.spec.head import SCORING, Head, Size, cells_of
 
 STRIDES = (4, 8, 16, 32, 64, 128)
 ROUNDING = 1e-3
 FEWEST_ANCHORS = 50  # for a correlation to mean anything
+USUAL_LEVEL_ENDS = (0.75, 0.9375, 0.985)  # as shares of all anchors, with the finest level first
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,21 @@ def grid_of(anchors: int, size: Size) -> Grid | None:
                 if cells * per_cell == anchors:
                     return Grid(per_cell, strides)
     return None
+
+
+def levels_of(head: Head, size: Size | None, anchors: int) -> list[Level]:
+    """Returns the rows of each feature map, or stretches of about those sizes if the maps are unknown."""
+    if head.one_to_one:
+        return [Level("", slice(0, anchors))]
+    if size and not head.strides and (grid := grid_of(anchors, size)):
+        head = head.changed(strides=grid.strides, per_cell=grid.anchors_per_cell)
+    if size and head.strides and sum(counts := head.anchors_by_level(size)) == anchors:
+        spans = pairwise(accumulate(counts, initial=0))
+        return [
+            Level(f"stride {stride}", slice(*span)) for stride, span in zip(head.strides, spans, strict=True)
+        ]
+    ends = sorted({0, anchors, *(int(share * anchors) for share in USUAL_LEVEL_ENDS)})
+    return [Level(f"anchors {start} to {end - 1}", slice(start, end)) for start, end in pairwise(ends)]
 
 
 def huddled(extent: float, size: Size) -> str | None:

@@ -119,6 +119,7 @@ def caps_of(surveyed: Survey) -> dict[str, int]:
     """Returns the caps in the model's graph, with `max_det` no higher than the rows that it declares."""
     model = surveyed.model
     caps = read_caps(model.flow, model.outputs) if model.flow else {}
+    caps |= model.engine.caps if model.engine else {}
     if rows := declared_rows(surveyed):
         caps["max_det"] = min(rows, caps.get("max_det", rows))
     return caps

@@ -60,6 +60,7 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         findings = [
             *_against_the_user(contract, settings, asked_for(request)),
             *_against_the_graph(settings, in_graph),
+            *_low_caps(settings, model),
         ]
         if contract and original.head:
             findings += _against_the_reference(contract.head, original.head)
@@ -132,6 +133,29 @@ def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) 
     for name in differences(in_graph, settings.suppression):
         expected = f"{getattr(settings.suppression, name)} ({settings.origins[name]})"
         message = f"{flag(name)} should be {expected}, but the graph has {in_graph[name]}"
+        yield Finding("graph-differs", message, EXPORT_AGAIN)
+
+
+def caps_below_expected(settings: Settings, candidate: Facts) -> Iterator[tuple[str, str]]:
+    """Yields each cap in the graph that can cost a box, with the stated setting that it is below."""
+    spec, caps = settings.suppression, candidate.caps
+    for cap, name in (("max_candidates",) * 2, ("max_candidates", "max_det"), ("max_per_class", "max_det")):
+        # A cap per class that repeats the cap per image is no news.
+        repeats = cap == "max_per_class" and caps.get(cap) == candidate.in_graph.get("max_det")
+        stated = settings.origins[name] in ("given", "contract")
+        if name == "max_det" and cap == "max_candidates":
+            stated &= not settings.is_stated(cap)
+        if stated and not repeats and caps.get(cap, MOST_BOXES) < getattr(spec, name):
+            yield cap, name
+
+
+def _low_caps(settings: Settings, candidate: Facts) -> Iterator[Finding]:
+    for cap, name in caps_below_expected(settings, candidate):
+        what = "boxes of a class" if cap == "max_per_class" else "candidates before its NMS"
+        expected = f"{getattr(settings.suppression, name)} ({settings.origins[name]})"
+        message = (
+            f"{flag(name)} should be {expected}, but the graph keeps at most {candidate.caps[cap]} {what}"
+        )
         yield Finding("graph-differs", message, EXPORT_AGAIN)
 
 

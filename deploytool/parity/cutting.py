@@ -64,6 +64,15 @@ class SplitModel(ABC):
             onnx.helper.set_model_props(proto, without_nms_claims(self._model.metadata))
         return OnnxModel(self._model.label, proto, self._model.files)
 
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether all that follows the cut computes in float32 or finer."""
+        flow = self._postprocessing.flow
+        types = {tensor.data_type for tensor in flow.constants.values()}
+        types |= {step.attribute("to") for step in flow.steps if step.op == "Cast"}
+        halves = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
+        return self._stage().dtype.itemsize >= 4 and not types & halves and not flow.is_quantised()
+
     def run_crowd(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
         """Returns a crowd that shows any cap below those of `spec`, and the model's boxes for it."""
         return self._run(crowd, spec)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import sampled
+from deploytool.compare.budgets import allowance
 from deploytool.compare.extras import close_prototypes, strays
 from deploytool.compare.judging import Judgement
 from deploytool.parity.results import Finding
@@ -62,9 +63,11 @@ class ExtrasTally:
             yield Finding("extras-missing", message, "export it again with deploytool, which keeps them")
         for name, image in self._first.items():
             # Rounding can move a few a long way, or pick another anchor of the same object unseen.
-            if self._wrong[name] > (
-                0 if self._exact else self._tolerances.excused_share * self._compared[name]
-            ):
+            compared = self._compared[name]
+            most = (
+                0 if self._exact else min(allowance(self._tolerances.excused_share, compared), compared // 2)
+            )
+            if self._wrong[name] > most:
                 unit = "images" if name == PROTOTYPES else "boxes"
                 counted = f"{self._wrong[name]} of {self._compared[name]} {unit}"
                 message = f"the {_spoken(name)} of {counted} are not the reference's, first on '{image}'"

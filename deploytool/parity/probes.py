@@ -1,14 +1,16 @@
-"""What a folder of photos may lack: nothing to detect, every place in a batch, both paths of a head."""
+"""Probes with inputs that photos may lack: a blank image, a full batch, other sizes, both paths of a head."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
+from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
-from deploytool.compare.judging import Judgement
+from deploytool.compare.budgets import FEWEST_EXCUSES
+from deploytool.compare.judging import Judge, Judgement
+from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Finding, Probe
-from deploytool.runs.subject import Crash, Output, Placed
-
-AgainstTheReference = Callable[[FinalBoxes], Judgement]
+from deploytool.runs.subject import BatchOutputs, Crash, HeadOutput, Output, Placed
+from deploytool.spec.head import Size
 
 
 @dataclass(frozen=True)
@@ -18,76 +20,102 @@ class Outcome:
     cause: Cause | None = None
 
 
-def judge_blank(output: Output, against: AgainstTheReference | None, known: Container[str]) -> Outcome:
-    """`against` is None where the reference itself crashes. The `known` defects are reported already."""
-    if (fault := _fault(output, against, known)) is None:
-        return Outcome(Probe("blank", "passed", "a blank image"))
-    hint = "let the post-processing take an empty list of boxes, or export it with deploytool"
-    return Outcome(
-        Probe("blank", "failed", fault),
-        Finding("blank-image", f"on a blank image, it {fault}", hint),
-        Cause("empty-image", "it fails when there is nothing to detect", hint),
-    )
-
-
-def judge_positions(
-    placed: Placed, against: AgainstTheReference, known: Container[str], image: str
-) -> Outcome:
-    if not placed:
-        return Outcome(Probe("batch", "skipped", "it takes one image at a time"))
-    faults = {position: _fault(output, against, known) for position, output in placed.items()}
-    good, bad = (
-        [position for position, fault in faults.items() if bool(fault) == wanted] for wanted in (False, True)
-    )
-    if not bad:
-        return Outcome(Probe("batch", "passed", f"'{image}' in {len(placed)} places"))
-    if not good and not any(isinstance(output, Crash) for output in placed.values()):
-        message = f"'{image}' is wrong wherever it stands in a batch: {bad[0]} it {faults[bad[0]]}"
-        return Outcome(
-            Probe("batch", "inconclusive", message), Finding("boxes-differ", message, "see the diagnosis")
-        )
-    message = f"'{image}' {f'is right {good[0]}, but ' if good else ''}{bad[0]} it {faults[bad[0]]}"
-    hint = (
-        "a loop over the batch was probably unrolled at export; deploytool export --replace, or fix it at 1"
-    )
-    return Outcome(
-        Probe("batch", "failed", message),
-        Finding("batch-dependent", message, hint),
-        Cause("batch-position", "an image's boxes depend on its batch", hint),
-    )
-
-
-def judge_paths(paths: Placed, against: AgainstTheReference, known: Container[str], image: str) -> Outcome:
-    """Photos may all take one branch of a sparse head. Busy images and `build` take the other."""
-    faults = {name: fault for name, output in paths.items() if (fault := _fault(output, against, known))}
-    if not faults:
-        return Outcome(Probe("paths", "passed", f"'{image}' through the sparse and the dense head"))
-    name, fault = next(iter(faults.items()))
-    message, hint = (
-        f"through its {name} head, '{image}' {fault}",
-        "export it again, and leave the file as it is",
-    )
-    if len(faults) == len(paths):
-        return Outcome(
-            Probe("paths", "inconclusive", message), Finding("boxes-differ", message, "see the diagnosis")
-        )
-    return Outcome(
-        Probe("paths", "failed", message),
-        Finding("paths-differ", message, hint),
-        Cause("one-path", f"the {name} branch of its head is wrong, and the other is right", hint),
-    )
-
-
-def _fault(output: Output, against: AgainstTheReference | None, known: Container[str]) -> str | None:
-    if isinstance(output, Crash):
-        return f"crashes: {output.message}"
-    if not isinstance(output, FinalBoxes):
+def describe_fault(judged: Judgement, may_drift: bool = False) -> str | None:
+    """Says how one image's boxes are wrong. Unless they `may_drift`, so is a tail of most of them."""
+    if not judged.real and (may_drift or judged.tail <= FEWEST_EXCUSES + len(judged.expected) / 2):
         return None
-    if defects := [each for each in output.defects() if each not in known]:
-        return f"returns {defects[0]}"
-    judged = against(output) if against else None
-    if judged and judged.real:
-        return (
-            f"has {judged.why_missing.count('real')} boxes missing and {judged.why_extra.count('real')} extra"
+    missing, extra, changed = map(sum, zip(judged.count("real"), judged.count("tail"), strict=True))
+    return f"has {missing} boxes missing, {extra} extra and {changed} changed"
+
+
+@dataclass(frozen=True)
+class ProbeJudge:
+    """Judges a candidate's outputs for the inputs of the probes."""
+
+    judge: Judge
+    reference: Reference
+    boxes_of: Callable[[HeadOutput | FinalBoxes], Detections]  # of the candidate
+    known_defects: Container[str]  # which are reported already
+
+    def blank(self, output: Output, truth: Output) -> Outcome:
+        # Every anchor of a blank image sees the same, so they all drift together.
+        if (fault := self._fault(output, truth, may_drift=True)) is None:
+            return Outcome(Probe("blank", "passed", "a blank image"))
+        hint = "let the post-processing take an empty list of boxes, or export it with deploytool"
+        return Outcome(
+            Probe("blank", "failed", fault),
+            Finding("blank-image", f"on a blank image, it {fault}", hint),
+            Cause("empty-image", "it fails when there is nothing to detect", hint),
         )
-    return None
+
+    def positions(self, outputs: BatchOutputs) -> Outcome:
+        """The candidate is held to itself, so that none of its other faults is blamed on the batch."""
+        if not outputs:
+            return Outcome(Probe("batch", "skipped", "it takes one image at a time"))
+        for position, (placed, baseline) in outputs.items():
+            fault = self._fault(placed, None) or self._fault(baseline, None)
+            if not (fault or isinstance(placed, Crash) or isinstance(baseline, Crash)):
+                expected = self.boxes_of(baseline)
+                if not expected.defects():
+                    fault = describe_fault(self.judge(expected, self.boxes_of(placed), None))
+            if fault:
+                message = f"an image {position} {fault}, compared with the same image by itself or elsewhere"
+                hint = (
+                    "look for a loop or an index that was fixed at export; export --replace, or a batch of 1"
+                )
+                return Outcome(
+                    Probe("batch", "failed", message),
+                    Finding("batch-dependent", message, hint),
+                    Cause("batch-position", "an image's boxes depend on its batch", hint),
+                )
+        return Outcome(Probe("batch", "passed", f"distinct images in {len(outputs)} places"))
+
+    def sizes(self, outputs: Mapping[Size, Output], truths: Mapping[Size, Output | None]) -> Outcome:
+        """A size that the reference cannot be run at is only checked for crashes and malformed rows."""
+        compared = [size for size, truth in truths.items() if not isinstance(truth, Crash | None)]
+        runs_somewhere = not all(isinstance(output, Crash) for output in outputs.values())
+        for size, output in outputs.items():
+            # A network may have a smallest size, or need multiples of a large stride.
+            if isinstance(output, Crash) and runs_somewhere and size not in compared:
+                continue
+            if fault := self._fault(output, truths[size]):
+                message = "it declares a free size, but at {}x{} it {}".format(*size, fault)
+                hint = "export it again with deploytool, which fixes a size that does not work"
+                return Outcome(
+                    Probe("sizes", "failed", message),
+                    Finding("size-dependent", message, hint),
+                    Cause("baked-size", "one input size is built into its graph", hint),
+                )
+        listed = ", ".join("{}x{}".format(*size) for size in compared or outputs)
+        if not compared:
+            return Outcome(
+                Probe("sizes", "inconclusive", f"it runs at {listed}, where the reference does not")
+            )
+        return Outcome(Probe("sizes", "passed", listed))
+
+    def paths(self, paths: Placed, truth: Output, image: str) -> Outcome:
+        """Photos may all take one branch of a sparse head. Busy images and `build` take the other."""
+        faults = {name: fault for name, output in paths.items() if (fault := self._fault(output, truth))}
+        if not faults:
+            return Outcome(Probe("paths", "passed", f"'{image}' through the sparse and the dense head"))
+        name, fault = next(iter(faults.items()))
+        message = f"through its {name} head, '{image}' {fault}"
+        if len(faults) == len(paths):
+            return Outcome(Probe("paths", "inconclusive", message))
+        hint = "export it again, and leave the file as it is"
+        return Outcome(
+            Probe("paths", "failed", message),
+            Finding("paths-differ", message, hint),
+            Cause("one-path", f"the {name} branch of its head is wrong, and the other is right", hint),
+        )
+
+    def _fault(self, output: Output, truth: Output | None, may_drift: bool = False) -> str | None:
+        if isinstance(output, Crash):
+            return f"crashes: {output.message}"
+        for defect in output.defects() if isinstance(output, FinalBoxes) else ():
+            if defect not in self.known_defects:
+                return f"returns {defect}"
+        if truth is None or isinstance(truth, Crash):
+            return None
+        expected, anchors = self.reference.read(truth)
+        return describe_fault(self.judge(expected, self.boxes_of(output), anchors), may_drift)

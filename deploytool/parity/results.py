@@ -41,6 +41,7 @@ class Box:
     class_index: int
     nearest_iou: float  # with any box on the other side
     reason: Reason | None = None  # None if it was matched
+    change: str | None = None  # how it differs from the other side's box of the same object, if there is one
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class ImageDifference:
     best_extra: Box | None
     in_reference: tuple[Box, ...]  # up to 300, unmatched ones first
     in_candidate: tuple[Box, ...]
+    changed: int
+    tail: int
+    best_changed: Box | None  # as the reference has it
 
 
 @dataclass
@@ -65,6 +69,8 @@ class Counts:
     matched: int = 0
     missing: int = 0
     extra: int = 0
+    changed: int = 0  # one object on both sides, with another score or other corners
+    tail: int = 0  # differences beyond the tolerances but within the ceiling
     excused: int = 0
     excused_missing: int = 0  # the part of `excused` that only the reference has
     differing_images: int = 0
@@ -72,7 +78,7 @@ class Counts:
 
 @dataclass
 class Drift:
-    """The worst over all matched pairs."""
+    """The worst over all matched and changed boxes."""
 
     lowest_iou: float | None = None
     score: float | None = None
@@ -97,9 +103,17 @@ class Distributions:
 
 @dataclass(frozen=True)
 class Probe:
-    name: Literal["blank", "batch", "paths"]
+    name: Literal["blank", "batch", "paths", "sizes", "crowd", "heads"]
     status: Literal["passed", "failed", "skipped", "inconclusive"]
     detail: str
+
+
+@dataclass(frozen=True)
+class Unexercised:
+    """What neither the sample's boxes nor the raw heads showed."""
+
+    classes: tuple[int, ...]
+    sizes: tuple[str, ...]  # ranges of the square root of a box's area
 
 
 @dataclass(frozen=True)
@@ -136,11 +150,13 @@ class Comparison:
     diagnosis: tuple[Cause, ...]
     fault_in: tuple[Stage, ...]  # empty unless raw outputs tell
     judged_by: Literal["raw head", "final boxes"]  # of the reference
-    precision: Precision
+    precision: Precision  # the coarser of the two sides', unless it was given
     tolerances: Tolerances
+    tolerances_overridden: bool
     settings: Settings
     declared: Mapping[str, object]  # by the contract
     in_graph: Mapping[str, bool | float | str]
+    caps: Mapping[str, int]  # `max_per_class` and `max_candidates`, where the graph shows them
     observed_in_reference: Observed
     observed_in_candidate: Observed
     counts: Counts
@@ -152,6 +168,7 @@ class Comparison:
     worst_images: tuple[ImageDifference, ...]
     excused_images: tuple[ImageDifference, ...]  # those whose every difference was excused
     not_verified: tuple[str, ...]
+    unexercised: Unexercised
 
 
 @dataclass(frozen=True)

@@ -1,58 +1,72 @@
-"""What the judgements of one candidate add up to, in constant memory."""
+"""What the judgements of one candidate add up to."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats
+from deploytool.boxes.geometry import Floats, iou
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
-from deploytool.compare.judging import Judgement
+from deploytool.compare.bias import SCORE, SIDE_STEPS, Bias, BiasTally, size_range, size_steps
+from deploytool.compare.budgets import Budgets
+from deploytool.compare.heads import listed_classes
+from deploytool.compare.judging import Judge, Judgement, describe_change
 from deploytool.compare.reasons import Reason
 from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
-from deploytool.spec.suppression import Suppression
 
-FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
-CLASS_TIE_SHARE = 0.2  # of the budget: to final boxes, agnostic and multi-label NMS look just like these
-LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
+SEE_THE_IMAGES = "see the diagnosis, and the worst images in an --html report"
 
 
 class Tally:
-    def __init__(self, spec: Suppression) -> None:
-        self.spec, self.counts, self.drift = spec, Counts(), Drift()
+    def __init__(self, judge: Judge, input_size: tuple[int, int]) -> None:
+        self._judge, self.counts, self.drift = judge, Counts(), Drift()
         self.reference, self.candidate = Observed(), Observed()
         self.reasons = Counter[Reason]()
+        self.budgets, self._biases = Budgets(judge), BiasTally(judge.tolerances, input_size)
         self._scores = np.zeros((2, SCORE_BINS), np.int64)
         self._box_counts = Counter[tuple[int, int]]()
-        self._matched_by_class, self._tied_by_class = Counter[int](), Counter[int]()
+        self._classes: set[int] = set()
+        self._sizes: set[int] = set()
+        self._first_change: str | None = None
 
     def add(self, judged: Judgement) -> None:
-        expected, actual, pairs = judged.expected, judged.actual, judged.pairs
-        self._note_drift(expected[pairs.expected], actual[pairs.actual], pairs.iou)
-        for observed, bins, side in zip(
-            (self.reference, self.candidate), self._scores, (expected, actual), strict=True
-        ):
+        sides = expected, actual = judged.expected, judged.actual
+        same_objects = judged.same_objects()
+        self._note_drift(*same_objects)
+        self._biases.add(*same_objects)
+        self.budgets.add(judged)
+        self._classes.update(expected.classes.tolist())
+        self._sizes.update(size_steps(expected.boxes_xyxy).tolist())
+        for observed, bins, side in zip((self.reference, self.candidate), self._scores, sides, strict=True):
             self._observe(observed, side)
             steps = np.clip(np.nan_to_num(side.scores), 0, 1) * SCORE_BINS
             bins += np.bincount(np.minimum(steps.astype(np.intp), SCORE_BINS - 1), minlength=SCORE_BINS)
         self._box_counts[len(expected), len(actual)] += 1
         self.reasons.update(judged.why_missing + judged.why_extra)
-        self._matched_by_class.update(expected.classes[pairs.expected].tolist())
-        self._tied_by_class.update(
-            judged.missing.classes[[why.endswith("-tie") for why in judged.why_missing]].tolist()
-        )
+        self.reasons.subtract(judged.why_missing[row] for row in judged.changed.expected)
+        for row, column in zip(judged.changed.expected, judged.changed.actual, strict=True):
+            if self._first_change is None and judged.why_missing[row] == "real":
+                pair = judged.missing[[row]], judged.extra[[column]]
+                self._first_change = describe_change(*pair, self._judge.tolerances)
 
-        counts, missing = self.counts, judged.why_missing.count("real")
+        counts, (missing, extra, changed) = self.counts, judged.count("real")
         counts.reference += len(expected)
         counts.candidate += len(actual)
-        counts.matched += len(pairs.iou)
+        counts.matched += len(judged.pairs.iou)
         counts.missing += missing
-        counts.extra += judged.real - missing
-        counts.excused += judged.unmatched - judged.real
-        counts.excused_missing += len(judged.missing) - missing
+        counts.extra += extra
+        counts.changed += changed
+        counts.tail += judged.tail
+        counts.excused += judged.excused
+        counts.excused_missing += sum(reason not in ("real", "tail") for reason in judged.why_missing)
         counts.differing_images += bool(judged.real)
+
+    @cached_property
+    def bias(self) -> Bias | None:
+        """For after the last image."""
+        return self._biases.strongest()
 
     def distributions(self) -> Distributions:
         reference, candidate = map(tuple, self._scores.tolist())
@@ -60,62 +74,63 @@ class Tally:
             reference, candidate, tuple((*pair, count) for pair, count in sorted(self._box_counts.items()))
         )
 
-    def findings(self, excused_share: float, proven: bool) -> Iterator[Finding]:
-        """Excuses are `proven` when a raw head bore them out."""
+    def unseen_classes(self, classes: Sequence[int]) -> tuple[int, ...]:
+        """Returns those of which the reference found no box."""
+        return tuple(index for index in classes if index not in self._classes)
+
+    def unseen_sizes(self, largest_side: int) -> tuple[str, ...]:
+        steps = range(1 + sum(side < largest_side for side in SIDE_STEPS))
+        return tuple(size_range(step) for step in steps if step not in self._sizes)
+
+    def findings(self, proven: bool, names: Sequence[str]) -> Iterator[Finding]:
+        """Yields the gravest one. Excuses are `proven` when a raw head bore them out."""
         counts = self.counts
         if counts.differing_images:
+            example = f" (in the first, {self._first_change})" if self._first_change else ""
             message = (
-                f"{counts.missing} missing and {counts.extra} extra, on {counts.differing_images} images"
+                f"{counts.missing} missing, {counts.extra} extra and {counts.changed} changed{example}, "
+                f"on {counts.differing_images} images"
             )
-            yield Finding(
-                "boxes-differ", message, "see the diagnosis, and the worst images in an --html report"
-            )
-            return
-        budget = max(FEWEST_EXCUSES if excused_share else 0, math.floor(excused_share * counts.reference))
-        # A class that is always taken for another, or always moved, would hide in the budget of the whole.
-        unsteady = [
-            kind for kind, tied in self._tied_by_class.items() if tied > max(1, self._matched_by_class[kind])
-        ]
-        if counts.excused > budget:
-            message = (
-                f"{counts.excused} boxes differ at a threshold or tie; rounding explains at most {budget}"
-            )
-            yield Finding(
-                "too-many-excuses", message, "look for a shifted threshold; with few images, use more"
-            )
-        elif abs(2 * counts.excused_missing - counts.excused) > LEAN_SIGMAS * math.sqrt(counts.excused):
-            message = (
-                f"{counts.excused_missing} of {counts.excused} excused boxes are missing, not about half"
-            )
-            yield Finding(
-                "excuses-lean", message, "look for a shifted threshold, or scores that are all a little off"
-            )
-        elif (
-            not proven
-            and (ties := self.reasons["class-tie"]) > CLASS_TIE_SHARE * excused_share * counts.reference
-        ):
-            message = f"{ties} boxes differ as if two classes were tied, which is more than rounding explains"
-            yield Finding("too-many-excuses", message, "a reference with a raw head, which can tell")
-        elif unsteady and not proven:
-            message = f"most boxes of class {min(unsteady)} were excused as near ties"
-            yield Finding(
-                "too-many-excuses", message, "look for a wrong class or box; with few images, use more"
-            )
+            yield Finding("boxes-differ", message, SEE_THE_IMAGES)
+        elif excess := self.budgets.long_tail():
+            yield Finding("boxes-differ", excess, SEE_THE_IMAGES)
+        elif self.bias:
+            message = f"{describe_bias(self.bias, names)}; rounding has no such direction"
+            yield Finding("systematic-drift", message, "see the diagnosis")
+        elif excess := self.budgets.too_many_excuses(proven):
+            hint = "look for a shifted threshold" if proven else "a reference with a raw head, which can tell"
+            yield Finding("too-many-excuses", excess, hint)
+        elif excess := self.budgets.lean():
+            hint = "look for a shifted threshold, or scores that are all a little off"
+            yield Finding("excuses-lean", excess, hint)
         elif counts.reference and not counts.matched:
             yield Finding("nothing-matched", "every box was excused and none was matched", "more images")
 
-    def _note_drift(self, expected: Detections, actual: Detections, overlap: Floats) -> None:
+    def _note_drift(self, expected: Detections, actual: Detections) -> None:
         drift = self.drift
-        drift.lowest_iou = _extreme(min, drift.lowest_iou, overlap)
+        drift.lowest_iou = _extreme(min, drift.lowest_iou, iou(expected.boxes_xyxy, actual.boxes_xyxy))
         drift.score = _extreme(max, drift.score, np.abs(expected.scores - actual.scores))
         drift.box_px = _extreme(max, drift.box_px, np.abs(expected.boxes_xyxy - actual.boxes_xyxy))
 
     def _observe(self, observed: Observed, detections: Detections) -> None:
         observed.lowest_score = _extreme(min, observed.lowest_score, detections.scores)
         if len(detections):
-            highest = float(overlap_with_an_earlier_rival(detections, self.spec).max())
+            highest = float(overlap_with_an_earlier_rival(detections, self._judge.spec).max())
             observed.highest_iou = max(observed.highest_iou or 0, highest)
         observed.most_boxes = max(observed.most_boxes, len(detections))
+
+
+def biased_boxes(bias: Bias, names: Sequence[str]) -> str:
+    """Returns a phrase such as "boxes of class cat"."""
+    if bias.class_index is None:
+        return f"boxes {bias.group}".strip()
+    return f"boxes of {listed_classes([bias.class_index], names)}"
+
+
+def describe_bias(bias: Bias, names: Sequence[str]) -> str:
+    amount = f"{100 * bias.median:+.2g}%" if bias.quantity == SCORE else f"{bias.median:+.2g} px"
+    boxes = f"{len(bias.expected)} {biased_boxes(bias, names)}"
+    return f"the {bias.quantity} is off by a median of {amount} in {boxes}, on {bias.images} images"
 
 
 def _extreme(pick: Callable[[list[float]], float], so_far: float | None, values: Floats) -> float | None:

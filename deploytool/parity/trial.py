@@ -1,41 +1,41 @@
 """One candidate's trial, from its claims to its verdict."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.boxes.twins import count_twins, too_many_twins
+from deploytool.boxes.twins import count_twins, mostly_twins, too_many_twins
+from deploytool.compare.budgets import FEWEST_EXCUSES
 from deploytool.compare.closeness import score_slack
-from deploytool.compare.judging import Judge, Judgement
+from deploytool.compare.heads import HeadDifference
+from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
+from deploytool.parity import halves
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
-from deploytool.parity.diagnosis.causes import (
-    fault_in,
-    likely_causes,
-    malformations,
-    other_head,
-    other_settings,
-)
+from deploytool.parity.diagnosis.causes import Evidence, likely_causes, malformations
 from deploytool.parity.diagnosis.sample import Sample
+from deploytool.parity.diagnosis.stages import fault_in
 from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
 from deploytool.parity.limits import broken_limits
-from deploytool.parity.probes import Outcome, judge_blank, judge_paths, judge_positions
+from deploytool.parity.probes import Outcome, ProbeJudge
 from deploytool.parity.reference import Reference
-from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage
-from deploytool.parity.tally import FEWEST_EXCUSES, Tally
+from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage, Unexercised
+from deploytool.parity.tally import Tally
+from deploytool.runs.probe_images import BusiestImages, probed_corner
 from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 from deploytool.spec.frozen import flag
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
-from deploytool.spec.tolerances import Tolerances
+from deploytool.spec.tolerances import TOLERANCES, overridden, tolerances_for
 
+# Where the sample's boxes differ, these only show the same fault again.
+ECHOES = ("raw-outputs-differ", "crowd-differs", "size-dependent")
 Truth = HeadOutput | FinalBoxes
 
 
@@ -48,10 +48,10 @@ def run_of(subject: Subject) -> Run:
 
 
 @dataclass(frozen=True, eq=False)
-class _Busiest:
-    boxes: int
+class _ProbedImage:
     image: Batch
     truth: Truth
+    output: Output
 
 
 class Trial:
@@ -61,23 +61,32 @@ class Trial:
         candidate: Subject,
         claims: Claims,
         precision: Precision,
-        tolerances: Tolerances,
+        overrides: Mapping[str, float | None],
         scorecard: Scorecard | None = None,
     ) -> None:
+        """`overrides` holds the tolerance options."""
         spec = claims.settings.suppression
         candidate.require_threshold(spec.conf)
-        self.candidate, self.claims, self.tally = candidate, claims, Tally(spec)
-        self._reference = Reference(
-            reference, spec, max(0, spec.conf - float(score_slack(spec.conf, tolerances)))
-        )
+        one_to_one = reference.facts.one_to_one or bool(claims.head and claims.head.one_to_one)
+        tolerances = overridden(tolerances_for(precision, one_to_one), overrides)
         self._judge = Judge(spec, tolerances, may_excuse=not claims.lacks_nms)
+        self._exact_judge = Judge(spec, overridden(TOLERANCES["fp32"], overrides))
+        self.candidate, self.claims = candidate, claims
+        self.tally = Tally(self._judge, reference.facts.input_size)
+        lowest = max(spec.conf, tolerances.faint_score)
+        floor = min(
+            spec.conf - score_slack(spec.conf, tolerances), lowest - score_slack(lowest, tolerances.ceiling())
+        )
+        self._reference = Reference(reference, spec, max(0, float(floor)))
         self._precision, self._scorecard = precision, scorecard
-        self._gallery, self._sample = Gallery(), Sample(spec)
+        self._overridden = any(value is not None for value in overrides.values())
+        self._gallery, self._sample = Gallery(tolerances), Sample(spec)
         self._extras = ExtrasTally(
             tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
         )
         self._twins = Counter[bool]()
-        self._busiest: _Busiest | None = None
+        self._busiest = BusiestImages(max(candidate.probed_batch, halves.HEAD_IMAGES))
+        self._probed: _ProbedImage | None = None
         self._saw_suppression = False
         # Each with the first image that showed it.
         self._defects: dict[str, str] = {}
@@ -86,40 +95,47 @@ class Trial:
 
     def add(self, image: Batch, truth: Truth, output: Output) -> None:
         (file,), (placement,) = image.files, image.placements
+        spec, tolerances = self._judge.spec, self._judge.tolerances
         expected, anchors = self._reference.read(truth)
         self._reference.note(truth, expected)
-        self._note_busiest(image, truth, len(expected))
+        is_busiest, recorded = self._busiest.add(image, len(expected)), self.candidate.probed_tensor
+        if image.digests[0] == recorded if recorded else is_busiest:
+            self._probed = _ProbedImage(image, truth, output)
         if anchors and not self._saw_suppression:
-            unsuppressed = candidates(anchors, self._judge.spec)[: self._judge.spec.max_det]
-            self._saw_suppression = (
-                len(match(unsuppressed, expected, self._judge.tolerances).iou)
-                < len(unsuppressed) - FEWEST_EXCUSES
-            )
-        actual = self._boxes_of(output, truth, file.name) if not isinstance(output, Crash) else expected[:0]
+            unsuppressed = candidates(anchors, spec)[: spec.max_det]
+            matched = len(match(unsuppressed, expected, tolerances).iou)
+            self._saw_suppression = matched < len(unsuppressed) - FEWEST_EXCUSES
+        actual = expected[:0] if isinstance(output, Crash) else self._boxes_of(output)
         judged = self._judge(expected, actual, anchors)
         self.tally.add(judged)
-        if isinstance(output, Crash):
-            self._crash = self._crash or (output.message, file.name)
-        else:
-            self._extras.add(file.name, judged, anchors, (truth.prototypes, output.prototypes))
-        if self._judge.spec.nms == "none" and "nms" not in self.claims.settings.given():
-            self._twins += count_twins(actual)
         self._gallery.add(file, judged)
-        if isinstance(output, FinalBoxes):
-            self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
         if self._scorecard:
             self._scorecard.add(placement, expected, actual)
+        if isinstance(output, Crash):
+            self._crash = self._crash or (output.message, file.name)
+            return
+        self._extras.add(file.name, judged, anchors, (truth.prototypes, output.prototypes))
+        self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
+        if not self._pins_suppression():
+            self._twins += count_twins(actual)
+        if isinstance(output, FinalBoxes):
+            self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
+            # Against a raw head, boxes that match it or were proven to differ need no second look.
+            if isinstance(truth, FinalBoxes) or judged.excused or judged.tail:
+                size = self.candidate.facts.input_size
+                for name, proof in broken_limits(actual, self.claims.settings, tolerances, size):
+                    self._broken.setdefault(name, f"{proof} on '{file.name}'")
 
-    def _boxes_of(self, output: Truth, truth: Truth, image: str) -> Detections:
+    def _boxes_of(self, output: Truth) -> Detections:
+        if isinstance(output, FinalBoxes):
+            return output.detections
         spec = self._judge.spec
-        if not isinstance(output, FinalBoxes):
-            return (candidates if self.claims.lacks_nms else postprocess)(output.above(spec.conf), spec)
-        self._defects = dict.fromkeys(output.defects(), image) | self._defects
-        if isinstance(truth, FinalBoxes):
-            size, tolerances = self.candidate.facts.input_size, self._judge.tolerances
-            for name, proof in broken_limits(output.detections, self.claims.settings, tolerances, size):
-                self._broken.setdefault(name, f"{proof} on '{image}'")
-        return output.detections
+        return (candidates if self.claims.lacks_nms else postprocess)(output.above(spec.conf), spec)
+
+    def _pins_suppression(self) -> bool:
+        """Whether the command itself states the setting that decides which duplicates stay."""
+        deciding = {"none": "nms", "soft-gaussian": "sigma"}.get(self._judge.spec.nms, "iou")
+        return self.claims.settings.origins[deciding] == "given"
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
@@ -127,7 +143,8 @@ class Trial:
         for defect, image in self._defects.items():
             message = f"the candidate returns {defect}, first on '{image}'"
             findings.append(Finding("malformed-output", message, "export the model again"))
-        for name, proof in self._broken.items():
+        proven_otherwise = self._reference.subject.facts.head and self.tally.counts.differing_images
+        for name, proof in {} if proven_otherwise else self._broken.items():
             message = f"{flag(name)} should be {getattr(self._judge.spec, name)}, but it returns {proof}"
             findings.append(Finding("limit-broken", message, EXPORT_AGAIN))
         if self._crash:
@@ -136,115 +153,154 @@ class Trial:
         return findings
 
     def conclude(self, preprocess: Preprocess, blank: Output) -> Comparison:
-        tally, claims, judge = self.tally, self.claims, self._judge
+        tally, claims = self.tally, self.claims
         accuracy = self._scorecard.accuracy() if self._scorecard else None
-        raw = self._reference.subject.facts.head is not None
-        differences = [] if claims.lacks_nms else list(tally.findings(judge.tolerances.excused_share, raw))
-        probes = [] if claims.lacks_nms else list(self._probes(preprocess, blank))
-        findings = [*self.findings_without_matching(), *differences, *accuracy_findings(accuracy)]
-        findings += [] if claims.lacks_nms else [*self._extras.findings(), *self._doubled()]
-        findings += [
-            each.finding
-            for each in probes
-            if each.finding and each.finding.code not in {known.code for known in findings}
-        ]
-
-        stages = (
-            fault_in(self._sample, self.candidate, judge, preprocess)
-            if differences
-            and not any(each.probe.status == "failed" and each.probe.name == "paths" for each in probes)
-            else ()
-        )
-        causes = self._causes(probes, stages, differs=bool(differences))
-        unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or judge.spec.nms == "none")
-        shown = any(cause.code == "nms-missing" for cause in causes)
+        findings = self.findings_without_matching()
+        if claims.lacks_nms:
+            cause = Cause(
+                "nms-missing", "nothing suppresses its boxes", "deploytool export MODEL -o OUT.onnx"
+            )
+            examined = _Examination([], [], [cause], (), None)
+        else:
+            examined = self._examine(preprocess, blank)
+        findings += [*examined.findings, *accuracy_findings(accuracy)]
+        unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or self._judge.spec.nms == "none")
+        shown = any(cause.code == "nms-missing" for cause in examined.causes)
         if unproven and (shown or not self._saw_suppression):
             findings.insert(0, nms_missing(self.candidate.label, certain=shown))
+        # When a tail is too long, its images are the worst.
+        worst, excused = self._gallery.images(real=True), self._gallery.images(real=False)
+        if not worst and tally.budgets.long_tail():
+            worst, excused = (
+                tuple(image for image in excused if bool(image.tail) == kept) for kept in (True, False)
+            )
         return Comparison(
             candidate=run_of(self.candidate),
             passed=not findings,
             findings=tuple(findings),
-            diagnosis=tuple(causes),
-            fault_in=stages,
-            judged_by="raw head" if raw else "final boxes",
+            diagnosis=tuple(examined.causes),
+            fault_in=examined.stages,
+            judged_by="raw head" if self._reference.subject.facts.head else "final boxes",
             precision=self._precision,
-            tolerances=judge.tolerances,
+            tolerances=self._judge.tolerances,
+            tolerances_overridden=self._overridden,
             settings=claims.settings,
             declared=claims.contract.suppression.model_dump() if claims.contract else {},
             in_graph=self.candidate.facts.in_graph,
+            caps=self.candidate.facts.caps,
             observed_in_reference=tally.reference,
             observed_in_candidate=tally.candidate,
             counts=tally.counts,
-            reasons=dict(tally.reasons.most_common()),
+            reasons=dict((+tally.reasons).most_common()),
             drift=tally.drift,
             distributions=tally.distributions(),
-            probes=tuple(each.probe for each in probes),
+            probes=tuple(outcome.probe for outcome in examined.probes),
             accuracy=accuracy,
-            worst_images=self._gallery.images(real=True),
-            excused_images=self._gallery.images(real=False),
+            worst_images=worst,
+            excused_images=excused,
             not_verified=(
                 *["decoding"] * self._reference.shares_decoding,
                 "preprocessing",
                 *self._extras.not_verified(),
             ),
+            unexercised=self._unexercised(examined.heads),
         )
 
-    def _doubled(self) -> Iterator[Finding]:
-        """Both sides can agree on double boxes, if a head that is taken for one-to-one is not."""
-        if message := too_many_twins(self._twins[True], self._twins.total()):
-            yield Finding(
-                "nms-missing", message, "export it with --nms hard, or state --nms none here to accept them"
+    def _examine(self, preprocess: Preprocess, blank: Output) -> "_Examination":
+        """Judges the sample as a whole, runs the probes, and looks for the cause of what fails."""
+        judge, settings, reference = self._judge, self.claims.settings, self._reference.subject
+        names = settings.names or ()
+        differences = list(self.tally.findings(reference.facts.head is not None, names))
+
+        split = halves.split_of(self.candidate)
+        network = halves.network_of(self.candidate, split)
+        references_network = network and halves.network_of(reference, halves.split_of(reference))
+        heads = None
+        if network and references_network:
+            heads = halves.compare_networks(
+                references_network, network, self._busiest.images, judge.tolerances
+            )
+        scene_judge = self._exact_judge if split and split.is_exact else judge
+        scenes = (
+            list(halves.planted_scenes(split, settings, self.candidate.facts, scene_judge)) if split else []
+        )
+        crowd = halves.crowd_outcome(scenes)
+        probes = [*self._probe_inputs(preprocess, blank), halves.heads_outcome(heads, names), crowd]
+
+        findings = [*differences, *self._extras.findings()]
+        echoes = ECHOES if findings else ("crowd-differs",) * bool(self.claims.findings)
+        findings += [probe.finding for probe in probes if probe.finding and probe.finding.code not in echoes]
+        findings += [] if differences else self._duplicates()
+        causes = [probe.cause for probe in probes if probe.cause and probe.finding in findings]
+        stages: tuple[Stage, ...] = ()
+        # Boxes that are lost to a crash, the batch or one path would mislead every theory.
+        if not self._crash and not any(cause.code in ("batch-position", "one-path") for cause in causes):
+            if differences:
+                stages = fault_in(self._sample, network, references_network, judge, preprocess)
+            shown: dict[Stage, object] = {"network": heads, "post-processing": crowd.finding}
+            stages = tuple(stage for stage, proof in shown.items() if proof or stage in stages)
+            evidence = Evidence(
+                claims=self.claims,
+                reference=reference.facts,
+                candidate=self.candidate.facts,
+                judge=judge,
+                cases=self._sample.cases() if differences else [],
+                tally=self.tally,
+                stages=stages,
+                heads=heads,
+                scene_judge=scene_judge,
+                scenes=scenes if crowd.finding else [],
+            )
+            causes = [*likely_causes(evidence), *causes]
+        return _Examination(probes, findings, [*causes, *malformations(self._defects, causes)], stages, heads)
+
+    def _probe_inputs(self, preprocess: Preprocess, blank: Output) -> Iterator[Outcome]:
+        assert self._probed
+        candidate, image = self.candidate, self._probed.image
+        judge = ProbeJudge(self._judge, self._reference, self._boxes_of, self._defects)
+        yield judge.blank(candidate.on_blank(preprocess), blank)
+        yield judge.positions(candidate.at_each_position(self._busiest.images))
+        if paths := candidate.on_each_path(image):
+            yield judge.paths(paths, self._probed.truth, image.files[0].name)
+        corner = probed_corner(self._probed.output)
+        if sizes := candidate.at_other_sizes(image, corner):
+            yield judge.sizes(
+                sizes, {size: self._reference.subject.at_size(image, corner, size) for size in sizes}
             )
 
-    def _causes(self, probes: Sequence[Outcome], stages: Sequence[Stage], differs: bool) -> list[Cause]:
-        if self.claims.lacks_nms:
-            return [
-                Cause("nms-missing", "nothing suppresses its boxes", "deploytool export MODEL -o OUT.onnx")
-            ]
-        causes = [each.cause for each in probes if each.cause]
-        # Boxes that are lost to a crash, the batch or one path would mislead every theory.
-        if (
-            differs
-            and not self._crash
-            and not any(cause.code in ("batch-position", "one-path") for cause in causes)
-        ):
-            reference = self._reference.subject.facts
-            known = other_settings(reference, self._judge.spec) or other_head(reference, self.claims.contract)
-            causes = [
-                *(
-                    known
-                    or likely_causes(self._sample, self._judge, self.tally, stages, self.candidate.facts)
-                ),
-                *causes,
-            ]
-        return [*causes, *malformations(self._defects, causes)]
+    def _duplicates(self) -> Iterator[Finding]:
+        """Both sides can agree on duplicates, since the reference is given the candidate's settings."""
+        spec, counts = self._judge.spec, (self._twins[True], self._twins.total())
+        if spec.nms == "none":
+            if message := too_many_twins(*counts):
+                hint = "export it with --nms hard, or state --nms none here to accept them"
+                yield Finding("nms-missing", message, hint)
+        elif message := mostly_twins(*counts):
+            name = "sigma" if spec.nms == "soft-gaussian" else "iou"
+            hint = (
+                f"export it with a lower {flag(name)}, or accept them with {flag(name)} {getattr(spec, name)}"
+            )
+            yield Finding("mostly-duplicates", message, hint)
 
-    def _note_busiest(self, image: Batch, truth: Truth, boxes: int) -> None:
-        """A recording has made its choice already."""
-        if self.candidate.probed_tensor:
-            chosen = image.digests[0] == self.candidate.probed_tensor
+    def _unexercised(self, heads: HeadDifference | None) -> Unexercised:
+        head = self.claims.head
+        sizes: tuple[str, ...]
+        if heads is not None:
+            classes, sizes = heads.unread, ()
         else:
-            chosen = self._busiest is None or boxes > self._busiest.boxes
-        if chosen:
-            self._busiest = _Busiest(boxes, image, truth)
+            count = head.classes if head else len(self.claims.settings.names or ())
+            classes, sizes = (
+                tuple(range(count)),
+                self.tally.unseen_sizes(max(self.candidate.facts.input_size)),
+            )
+        objects = [index for index in classes if not head or index != head.background]
+        return Unexercised(self.tally.unseen_classes(objects), sizes)
 
-    def _probes(self, preprocess: Preprocess, blank: Output) -> Iterator[Outcome]:
-        def against(truth: Truth, output: FinalBoxes) -> Judgement:
-            expected, anchors = self._reference.read(truth)
-            return self._judge(expected, output.detections, anchors)
 
-        yield judge_blank(
-            self.candidate.on_blank(preprocess),
-            None if isinstance(blank, Crash) else partial(against, blank),
-            self._defects,
-        )
-        assert self._busiest
-        image, truth = self._busiest.image, self._busiest.truth
-        yield judge_positions(
-            self.candidate.at_each_position(image, preprocess),
-            partial(against, truth),
-            self._defects,
-            image.files[0].name,
-        )
-        if paths := self.candidate.on_each_path(image):
-            yield judge_paths(paths, partial(against, truth), self._defects, image.files[0].name)
+@dataclass(frozen=True)
+class _Examination:
+    probes: Sequence[Outcome]
+    findings: Sequence[Finding]
+    causes: Sequence[Cause]
+    stages: tuple[Stage, ...]
+    heads: HeadDifference | None

@@ -20,9 +20,10 @@ from deploytool.runs.opening import batches_for, images_of, open_subjects
 from deploytool.runs.subject import Subject, sound
 from deploytool.runtimes.catalogue import RUNTIMES, Runtime
 from deploytool.spec.options import Options, parse_options, require_choice
+from deploytool.spec.precision import coarsest
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
-from deploytool.spec.tolerances import TOLERANCES, overridden
+from deploytool.spec.tolerances import require_valid_overrides
 
 USUAL_AP_DROP = 0.01
 
@@ -59,7 +60,7 @@ def verify(
         "iou_tolerance": iou_tolerance,
         "max_excused": max_excused,
     }
-    tolerances = {name: overridden(usual, overrides) for name, usual in TOLERANCES.items()}
+    require_valid_overrides(overrides)
     require_choice("precision", precision, get_args(Precision))
     if not sources or min_boxes < 1:
         raise InputError(
@@ -74,12 +75,14 @@ def verify(
 
     trials = []
     for candidate in others:
-        own, claims = precision or _own_precision(candidate), examine(candidate, first, request)
+        # Another tool's engine says nothing of itself, and as the reference it is taken to be exact.
+        rounding = precision or coarsest([_own_precision(candidate), first.facts.precision or "fp32"])
+        claims = examine(candidate, first, request)
         _refuse_self_comparison(first, candidate, claims)
         scorecard = (
             Scorecard(truth, truth.categories(claims.settings.names, claims.head), ap_drop) if truth else None
         )
-        trials.append(Trial(first, candidate, claims, own, tolerances[own], scorecard))
+        trials.append(Trial(first, candidate, claims, rounding, overrides, scorecard))
     preprocess = _shared_preprocess(trials)
     for batch in batches_for(subjects, files, preprocess, progress):
         truths = list(map(sound, first.run(batch)))
@@ -120,7 +123,7 @@ def _own_precision(candidate: Subject) -> Precision:
     if candidate.facts.precision is None:
         raise InputError(
             f"'{candidate.label}' does not say what precision it was built in",
-            hint="--precision fp16 or int8; fp32 only if TF32 was off, as with trtexec --noTF32",
+            hint="--precision fp16, bf16 or int8; fp32 only if TF32 was off, as with trtexec --noTF32",
         )
     return candidate.facts.precision
 

@@ -11,6 +11,7 @@ from typing import get_args
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, refuse_to_overwrite, require_writable
+from deploytool.graph.caps import read_caps
 from deploytool.graph.strip import postprocessing_of, without_postprocessing
 from deploytool.heads.asked import Asked
 from deploytool.heads.probe import choose_shape, photo_like
@@ -92,6 +93,7 @@ def build(
         outputs=graph.outputs,
         nms_status=nms.status,
         nms_settings=dict(nms.settings),
+        caps=read_caps(graph.flow, graph.outputs),
         metadata=dict(graph.metadata),
     )
     with Drafts() as drafts:

@@ -15,24 +15,24 @@ from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes, Outputs, read_final
 from deploytool.boxes.suppress import postprocess
 from deploytool.boxes.table import joined
-from deploytool.compare.closeness import close_boxes
-from deploytool.compare.excuses import explain
-from deploytool.compare.extras import close_extras, strays
-from deploytool.compare.matching import match
+from deploytool.compare.extras import strays
+from deploytool.compare.heads import HeadTable, compare_heads
+from deploytool.compare.judging import Judge
 from deploytool.errors import CheckFailedError, InputError
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import Spliced
+from deploytool.heads.evidence import levels_of
 from deploytool.heads.fitting import Fitter
 from deploytool.release.crowd import CROWD, crowded_head
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import Head, Size
+from deploytool.spec.precision import coarsest
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
 from deploytool.spec.tensors import Precision, bracketed
-from deploytool.spec.tolerances import LAST_BITS, LAST_BITS_DECODED, REORDERED, TOLERANCES
+from deploytool.spec.tolerances import LAST_BITS, LAST_BITS_DECODED, REORDERED, TOLERANCES, tolerances_for
 
 WOKEN_ANCHORS, FAINTEST_ROOT = 50, 0.02
-STEADY_SHARE, STEADY_IN_A_STRETCH, STRETCHES = 0.9, 0.3, 100
 SHAPE_HINT = "leave out --dynamic or use --dynamic batch; tracing fixes sizes that Python code computes"
 
 
@@ -81,12 +81,13 @@ def check_halved(network: Model, halved: Model, head: Head, tensor: Floats) -> N
     """Both have the head's outputs and no others."""
     size = _size_of(tensor)
     table = next(_tables(halved.run(tensor), head, size, len(tensor)), None)
-    if table is None or not _has_table(
-        network.run(tensor), table, head, size, network.precision, halved.precision
+    problem, hint = f"in half precision, '{network.label}' gives another head", "leave --precision out"
+    if table is None:
+        raise CheckFailedError(problem, hint=hint)
+    if reason := _head_difference(
+        network.run(tensor), table, head, size, [network.precision, halved.precision]
     ):
-        raise CheckFailedError(
-            f"in half precision, '{network.label}' gives another head", hint="leave --precision out"
-        )
+        raise CheckFailedError(problem, reason, hint=hint)
 
 
 def follows_contract(tail: OnnxModel, facts: HeadFacts, spec: Suppression) -> bool:
@@ -129,10 +130,9 @@ def _run_like_source(
         outputs = result.run(tensor)
     except InputError as error:
         raise CheckFailedError(problem, *error.details[:1], hint=hint) from error
-    if not _has_table(
-        expected, table_in(outputs), head, _size_of(tensor), source.precision, result.precision
-    ):
-        raise CheckFailedError(problem, hint=hint)
+    precisions = [source.precision, result.precision]
+    if reason := _head_difference(expected, table_in(outputs), head, _size_of(tensor), precisions):
+        raise CheckFailedError(problem, reason, hint=hint)
     return outputs
 
 
@@ -145,57 +145,26 @@ def _tables(outputs: Outputs, head: Head, size: Size | None, batch: int) -> Iter
         yield joined(outputs, fit.head, NUMPY)
 
 
-def _has_table(
-    outputs: Outputs,
-    table: Floats,
-    head: Head,
-    size: Size | None,
-    was: Precision | None,
-    now: Precision | None,
-) -> bool:
-    actual = decode_batch(table, head, size)
-    same = _same_set if head.one_to_one else _same_head
-    return any(
-        all(same(*pair, was, now) for pair in zip(decode_batch(each, head, size), actual, strict=True))
-        for each in _tables(outputs, head, size, len(table))
-        if each.shape == table.shape
-    )
-
-
-def _same_head(expected: Anchors, actual: Anchors, was: Precision | None, now: Precision | None) -> bool:
-    # This looks for a broken conversion. `verify` holds detections to tighter limits.
-    tolerances = TOLERANCES["fp16" if now == "fp32" else "int8"]
-    scores = np.isclose(actual.scores, expected.scores, tolerances.score, tolerances.score, equal_nan=True)
-    boxes = close_boxes(expected.boxes_xyxy, actual.boxes_xyxy, tolerances)
-    for name, values in expected.extras.items():
-        boxes &= close_extras(name, values, actual.extras[name], expected.boxes_xyxy, tolerances)
-    same = np.asarray(scores.all(1) & (boxes | ~np.isfinite(expected.boxes_xyxy).all(1)))
-    if now == was:
-        return bool(same.all())
-    # A probe is unlike any photo, and rounding can move a few of its anchors a long way.
-    # But anchors lie level by level, and the level that finds large objects is a small part of them.
-    parts = np.array_split(same, min(STRETCHES, len(same)))
-    return bool(same.mean() >= STEADY_SHARE and min(part.mean() for part in parts) >= STEADY_IN_A_STRETCH)
-
-
-def _same_set(expected: Anchors, actual: Anchors, was: Precision | None, now: Precision | None) -> bool:
-    """A TopK inside the model picks among near ties on a probe, so rows change places, and some change."""
-    if _same_head(expected, actual, was, now):
-        return True
-    tolerances = TOLERANCES["fp16" if now == "fp32" else "int8"]
-    ranked = [np.sort(np.nan_to_num(each.scores).max(1)) for each in (expected, actual)]
-    if not np.allclose(ranked[0], ranked[1], tolerances.score, tolerances.score):
-        return False
-    all_tied = ranked[0][-1] - ranked[0][0] < tolerances.score
-    return bool(
-        all_tied
-        or close_boxes(expected.boxes_xyxy[:, None], actual.boxes_xyxy, tolerances).any(1).mean() > 0.5
-    )
+def _head_difference(
+    outputs: Outputs, table: Floats, head: Head, size: Size | None, precisions: Sequence[Precision | None]
+) -> str | None:
+    """Says how the table differs from the head in the outputs, by the comparison that `verify` makes."""
+    tolerances = tolerances_for(coarsest(precision or "fp32" for precision in precisions), head.one_to_one)
+    actual = [HeadTable(image, head, size) for image in table]
+    levels, reason = levels_of(head, size, actual[0].anchors), "the outputs have other shapes"
+    for candidate in _tables(outputs, head, size, len(table)):
+        if candidate.shape == table.shape:
+            pairs = zip((HeadTable(image, head, size) for image in candidate), actual, strict=True)
+            differences = (compare_heads([pair], levels, tolerances) for pair in pairs)
+            if (difference := next(filter(None, differences), None)) is None:
+                return None
+            reason = difference.describe()
+    return reason
 
 
 def require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced, size: Size | None) -> int:
     own = {name: tensor for name, tensor in outputs.items() if name != spliced.head_tensor}
-    results = read_final(own, len(raw), spliced.head.extras) or []
+    results = read_final(own, len(raw), spliced.head.extras, form="flat") or []
     images = decode_batch(raw, spliced.head, size)
     if len(results) != len(images) or not all(
         _conforms(*pair, spliced) for pair in zip(results, images, strict=True)
@@ -216,7 +185,8 @@ def _conforms(result: FinalBoxes, anchors: Anchors, spliced: Spliced) -> bool:
         return actual.same_as(expected)
     # Exp, Pow and the order of a product differ in the last bits, which can swap near ties.
     tolerances = REORDERED if spliced.moved else LAST_BITS if spliced.head.is_plain else LAST_BITS_DECODED
-    pairs = match(expected, actual, tolerances)
-    reasons = explain((expected, actual), pairs.leftovers(expected, actual), anchors, spec, tolerances)
-    astray = strays(expected, actual, pairs, anchors, replace(TOLERANCES["fp32"], score=tolerances.score))
-    return not any("real" in side for side in reasons) and not any(count for _, count in astray)
+    judged = Judge(spec, tolerances)(expected, actual, anchors)
+    astray = strays(
+        expected, actual, judged.pairs, anchors, replace(TOLERANCES["fp32"], score=tolerances.score)
+    )
+    return not judged.real and not any(count for _, count in astray)

@@ -18,6 +18,10 @@ CASE_OF = {
     "blank-image": "blank probe",
     "batch-dependent": "batch probe",
     "paths-differ": "paths probe",
+    "mostly-duplicates": "settings",
+    "size-dependent": "sizes probe",
+    "crowd-differs": "crowd probe",
+    "raw-outputs-differ": "heads probe",
     "ap-drop": "average precision",
     "labels-mismatch": "average precision",
 }
@@ -52,7 +56,13 @@ def _cases(comparison: Comparison, suite: str) -> Iterator[ElementTree.Element]:
     for name in ("settings", "boxes", *probes, *(["average precision"] if comparison.accuracy else [])):
         case = ElementTree.Element("testcase", classname=suite, name=name)
         findings = [each for each in comparison.findings if CASE_OF.get(each.code, "boxes") == name]
-        if name == "boxes" and not findings and comparison.counts.differing_images:
+        # A probe that only shows the fault of the boxes again has no finding of its own.
+        failed = (
+            probes[name].status == "failed"
+            if name in probes
+            else name == "boxes" and comparison.counts.differing_images
+        )
+        if failed and not findings:
             findings = list(comparison.findings)
         if findings:
             failure = ElementTree.SubElement(

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from deploytool.compare.heads import listed_classes
 from deploytool.compare.reasons import Reason
 from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDifference, Run, Verdict
 from deploytool.reports.text import Rows, number
 from deploytool.runtimes.catalogue import title_of
 from deploytool.spec.frozen import as_flags, flag
-from deploytool.spec.tolerances import TOLERANCES
 
 IMAGES_LISTED = 5
 REASONS: dict[Reason, str] = {
@@ -16,12 +16,14 @@ REASONS: dict[Reason, str] = {
     "near-tie": "swapped with a near tie",
     "class-tie": "between two tied classes",
     "cap": "cut by a cap",
-    "real": "real",
+    "tail": "in rounding's tail",
+    "real": "unexplained",
 }
 EMULATED = ", with EfficientNMS_TRT emulated"
 FINAL_BOXES = (
     "the reference's final boxes alone, so excuses are only plausible; a raw reference can prove them"
 )
+CAPS = {"max_candidates": "{} candidates", "max_per_class": "{} boxes of a class"}
 OBSERVATIONS = {
     "conf": ("lowest_score", "lowest"),
     "iou": ("highest_iou", "highest"),
@@ -58,14 +60,15 @@ def describe_run(run: Run) -> str:
 
 def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
     settings, drift, limits = comparison.settings, comparison.drift, comparison.tolerances
-    changed = "" if limits == TOLERANCES[comparison.precision] else ", overridden"
+    changed = ", overridden" * comparison.tolerances_overridden
     yield "expected", as_flags(settings.suppression.in_effect())
     yield "preprocess", f"{settings.preprocess} ({settings.origins['preprocess']})"
     yield (
         "tolerances",
         f"{comparison.precision}{changed}: score {limits.score:g}, "
         f"box {limits.box_px:g} px + {100 * limits.box_share:g}%, "
-        f"IoU {limits.iou:g}, {100 * limits.excused_share:g}% excused",
+        f"IoU {limits.iou:g}, {100 * limits.excused_share:g}% excused, "
+        f"{100 * limits.tail_share:g}% in the tail",
     )
     yield (
         "drift",
@@ -80,23 +83,22 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
         )
     if comparison.probes:
         yield "probes", ", ".join(f"{probe.name} {probe.status}" for probe in comparison.probes)
+    if comparison.caps:
+        yield "caps in graph", ", ".join(CAPS[name].format(cap) for name, cap in comparison.caps.items())
     if comparison.judged_by == "final boxes":
         yield "judged by", FINAL_BOXES
     yield "not verified", f"{' and '.join(comparison.not_verified)}, which both sides share"
+    unexercised = comparison.unexercised
+    sizes = f"boxes of {', '.join(unexercised.sizes)}" if unexercised.sizes else ""
+    if unseen := " and ".join(
+        filter(None, [listed_classes(unexercised.classes, settings.names or ()), sizes])
+    ):
+        yield "not exercised", f"{unseen}, which these images do not show"
 
 
 def tables(comparison: Comparison) -> Iterator[Rows]:
-    counts = comparison.counts
-    boxes = [
-        "",
-        counts.reference,
-        counts.candidate,
-        counts.matched,
-        counts.missing,
-        counts.extra,
-        counts.excused,
-    ]
-    yield Rows(["boxes", "reference", "candidate", "matched", "missing", "extra", "excused"], [boxes])
+    kinds = ["reference", "candidate", "matched", "missing", "extra", "changed", "tail", "excused"]
+    yield Rows(["boxes", *kinds], [["", *(getattr(comparison.counts, kind) for kind in kinds)]])
     headers = ["threshold", "expected", "contract", "graph", "seen in reference", "seen in candidate"]
     yield Rows(headers, list(_thresholds(comparison)))
     if accuracy := comparison.accuracy:
@@ -110,11 +112,13 @@ def tables(comparison: Comparison) -> Iterator[Rows]:
 
 def worst_images(comparison: Comparison) -> Iterator[Rows]:
     def row(image: ImageDifference) -> list[object]:
-        best = (describe_box(box, comparison) for box in (image.best_missing, image.best_extra))
-        return [image.image, image.reference_boxes, image.candidate_boxes, *best]
+        kinds = {"missing": image.best_missing, "extra": image.best_extra, "changed": image.best_changed}
+        kind, box = max(((kind, box) for kind, box in kinds.items() if box), key=lambda pair: pair[1].score)
+        difference = f"{describe_box(box, comparison)}: {box.change or kind}"
+        return [image.image, image.reference_boxes, image.candidate_boxes, difference]
 
     if images := comparison.worst_images[:IMAGES_LISTED]:
-        headers = ["worst images", "reference", "candidate", "best missing box", "best extra box"]
+        headers = ["worst images", "reference", "candidate", "best box that differs"]
         yield Rows(headers, list(map(row, images)))
 
 
@@ -138,9 +142,7 @@ def class_name(index: int, comparison: Comparison) -> str:
     return names[index] if 0 <= index < len(names) else f"class {index}"
 
 
-def describe_box(box: Box | None, comparison: Comparison) -> str:
-    if box is None:
-        return "-"
+def describe_box(box: Box, comparison: Comparison) -> str:
     corners = ",".join(f"{value:.0f}" for value in box.xyxy)
     return f"{class_name(box.class_index, comparison)} {box.score:.3f} at {corners}"
 

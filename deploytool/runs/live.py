@@ -1,6 +1,6 @@
 """A model that runs now."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,12 +16,16 @@ from deploytool.heads import evidence
 from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
 from deploytool.heads.locality import MISPLACED
-from deploytool.heads.survey import Survey, final_boxes, survey
-from deploytool.runs.subject import ALONE, Crash, Facts, HeadOutput, Output, Placed, Subject
+from deploytool.heads.probe import other_sizes
+from deploytool.heads.recognise import Reading
+from deploytool.heads.survey import NmsState, Survey, caps_of, survey
+from deploytool.runs.probe_images import cut_to_size, distinct_tensors
+from deploytool.runs.subject import BatchOutputs, Crash, Facts, HeadOutput, Output, Placed, Subject
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in
 from deploytool.runtimes.steered import Steered
+from deploytool.spec.head import Head, Size
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 
@@ -32,7 +36,8 @@ class Live(Subject):
     def __init__(self, surveyed: Survey) -> None:
         self._detector = detector = Detector(surveyed)
         self._model = model = surveyed.model
-        reading = surveyed.reading
+        self.survey, reading = surveyed, surveyed.reading
+        caps = {} if reading else caps_of(surveyed)
         self.label, self.files = model.label, (*model.files, *model.imported)
         self.facts = Facts(
             label=model.label,
@@ -46,10 +51,12 @@ class Live(Subject):
             objections=reading.objections if reading else (),
             has_nms=surveyed.nms.status == "present",
             one_to_one=surveyed.nms.status == "not-needed",
-            in_graph=_found_in_graph(surveyed),
+            in_graph={**surveyed.nms.settings, **{name: caps[name] for name in caps.keys() & {"max_det"}}},
+            caps={name: cap for name, cap in caps.items() if name != "max_det"},
             input_size=detector.size,
             batch_size=detector.batch_size,
         )
+        self.probed_batch = self._largest_batch()
 
     def run(self, batch: Batch) -> Sequence[Output]:
         return self._run(batch.tensor, batch.preprocess)
@@ -57,18 +64,35 @@ class Live(Subject):
     def on_blank(self, preprocess: Preprocess) -> Output:
         return self._run(blank_tensor(self.facts.input_size, preprocess)[None], preprocess)[0]
 
-    def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
-        size = self._largest_batch()
+    def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
+        size, preprocess = self.probed_batch, images[0].preprocess
         if size == 1:
             return {}
-        beside_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), image.tensor[0]])
-        copies = self._run(np.repeat(image.tensor, size, axis=0), preprocess, size)
-        placed = {f"at position {place + 1} of {size}": output for place, output in enumerate(copies)}
-        placed["after a blank image"] = self._run(beside_blank, preprocess, size)[1]
-        # A fixed batch is filled up with copies, so one image is never alone in it.
-        return (
-            placed if self._model.fixed_batch else {ALONE: self._run(image.tensor, preprocess)[0], **placed}
-        )
+        batch = distinct_tensors(images, size)
+        # An image is never alone in a fixed batch, so there it is moved to another place.
+        if self._model.fixed_batch:
+            order = np.roll(np.arange(size), 1)
+            moved = self._run(batch[order], preprocess, size)
+            elsewhere = [moved[place] for place in np.argsort(order)]
+        else:
+            elsewhere = list(self._run(batch, preprocess, 1))
+        together = self._run(batch, preprocess, size)
+        outputs = {
+            f"at position {place + 1} of {size}": (together[place], elsewhere[place]) for place in range(size)
+        }
+        after_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), batch[0]])
+        return {**outputs, "after a blank image": (self._run(after_blank, preprocess, size)[1], elsewhere[0])}
+
+    def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
+        return {size: self.at_size(image, corner, size) for size in self._other_sizes()}
+
+    def at_size(self, image: Batch, corner: Sequence[float], size: Size) -> Output:
+        return self._run(cut_to_size(image.tensor, corner, size), image.preprocess)[0]
+
+    def cut_to(self, network: Model, head: Head) -> "Live":
+        """Returns the runner of this model's first part, which ends in that raw head."""
+        reading = Reading(head.output_names[0], head, ())
+        return Live(Survey(network, self.survey.shape, {}, NmsState("missing", ()), reading))
 
     def on_each_path(self, image: Batch) -> Placed:
         model = self._model
@@ -79,7 +103,7 @@ class Live(Subject):
         ):
             return {}
         steered = Steered(model.label, model.proto)
-        detector, outputs = Detector(replace(self._detector.survey, model=steered)), {}
+        detector, outputs = Detector(replace(self.survey, model=steered)), {}
         for name, steered.sparse in (("sparse", True), ("dense", False)):
             outputs[name] = _outputs_or_crashes(detector, image.tensor, image.preprocess)[0]
         return outputs
@@ -101,14 +125,24 @@ class Live(Subject):
         if (proto := without_postprocessing(model.proto, contract.head)) is None:
             return None
         try:
-            return Live(
-                survey(OnnxModel(model.label, proto), self._detector.survey.shape, Asked((contract.head,)))
-            )
+            return Live(survey(OnnxModel(model.label, proto), self.survey.shape, Asked((contract.head,))))
         except InputError:
             return None
 
     def _run(self, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None) -> Sequence[Output]:
         return _outputs_or_crashes(self._detector, tensor, preprocess, batch_size)
+
+    def _other_sizes(self) -> list[Size]:
+        model, usual = self._model, self.facts.input_size
+        if not model.declares_its_input:
+            return []
+        sizes = np.array(list(other_sizes(usual).values()))
+        if model.profile:
+            low, high = model.channels_first(model.profile.min), model.channels_first(model.profile.max)
+            sizes = sizes.clip(low[2:], high[2:])
+        free = [isinstance(side, str) for side in model.image_shape[2:] or ("height", "width")]
+        possible = {(height, width) for height, width in np.where(free, sizes, usual).tolist()}
+        return sorted(possible - {usual})
 
     def _largest_batch(self) -> int:
         model, usual = self._model, self.facts.batch_size
@@ -135,19 +169,3 @@ def _identity(model: Model) -> str:
     """One source file can hold several factories. An engine is the same with or without its contract."""
     factory = factory_in(model.label)
     return sha256(model.files[: 1 if model.engine else None]) + (f":{factory['name']}" if factory else "")
-
-
-def _found_in_graph(surveyed: Survey) -> dict[str, bool | int | float | str]:
-    found = dict(surveyed.nms.settings)
-    outputs = surveyed.model.outputs
-    images = (
-        final_boxes(surveyed.model, surveyed.probed, surveyed.shape.dims[0])
-        if outputs and not surveyed.reading
-        else None
-    )
-    if images and (rows := images[0].capacity):
-        # Without padding or a declared size, the rows may be just those that the probe gave.
-        declared = any(rows in output.shape[1:2] for output in outputs if len(output.shape) == 3)
-        if declared or len(images[0].detections) < rows:
-            found["max_det"] = rows
-    return found

@@ -36,7 +36,7 @@ class StoredImage(Frozen):
 
 
 class Manifest(Frozen):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     model: Facts
     source_files: dict[str, str]  # hashes, by path from the recording's folder
     preprocess: Preprocess
@@ -47,4 +47,7 @@ class Manifest(Frozen):
     blank: Stored
     probed_tensor: str
     positions: dict[str, Stored]
+    # The same images alone or in another place. Formats 1 and 2 have the probed image at every position.
+    baselines: dict[str, Stored] = Field(default_factory=dict)
+    sizes: tuple[tuple[tuple[PositiveInt, PositiveInt], Stored], ...] = ()  # by height and width
     paths: dict[str, Stored] = Field(default_factory=dict)

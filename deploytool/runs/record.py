@@ -21,6 +21,7 @@ from deploytool.heads.settings import settle
 from deploytool.progress import Progress
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
+from deploytool.runs.probe_images import BusiestImages, probed_corner
 from deploytool.runs.recording import is_recording
 from deploytool.runs.subject import Crash, Facts, Output, Subject
 from deploytool.spec.options import Options, parse_options
@@ -100,7 +101,8 @@ class _Writer:
         self._archive, self._subject, self._spec = archive, subject, spec
         self._floor = float(f"{spec.conf * FLOOR_SHARE:.6g}")
         self._images: list[StoredImage] = []
-        self._busiest: tuple[int, Batch, Output] | None = None
+        self._busiest = BusiestImages(subject.probed_batch)
+        self._busiest_output: Output | None = None
 
     def add(self, batch: Batch) -> None:
         for index, output in enumerate(self._subject.run(batch)):
@@ -115,13 +117,14 @@ class _Writer:
                     output=stored,
                 )
             )
-            if self._busiest is None or rows > self._busiest[0]:
-                self._busiest = rows, batch.only(index), output
+            if self._busiest.add(batch.only(index), rows):
+                self._busiest_output = output
 
     def manifest(self, preprocess: Preprocess, path: Path) -> Manifest:
-        assert self._busiest
-        subject, (_, image, output) = self._subject, self._busiest
-        positions = subject.at_each_position(image, preprocess)
+        subject, image, output = self._subject, self._busiest.images[0], self._busiest_output
+        assert output is not None
+        positions = subject.at_each_position(self._busiest.images)
+        sizes = subject.at_other_sizes(image, probed_corner(output))
         folder = path.resolve().parent
         return Manifest(
             model=subject.facts,
@@ -137,7 +140,9 @@ class _Writer:
             images=tuple(self._images),
             blank=self._store(subject.on_blank(preprocess))[0],
             probed_tensor=image.digests[0],
-            positions={position: self._store(each)[0] for position, each in positions.items()},
+            positions={position: self._store(placed)[0] for position, (placed, _) in positions.items()},
+            baselines={position: self._store(baseline)[0] for position, (_, baseline) in positions.items()},
+            sizes=tuple((size, self._store(resized)[0]) for size, resized in sizes.items()),
             paths={name: self._store(each)[0] for name, each in subject.on_each_path(image).items()},
         )
 

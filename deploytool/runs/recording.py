@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +18,9 @@ from deploytool.data.preprocess import place
 from deploytool.errors import InputError, gist
 from deploytool.files import sha256
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored
-from deploytool.runs.subject import Crash, HeadOutput, Output, Placed, Subject
+from deploytool.runs.subject import BatchOutputs, Crash, HeadOutput, Output, Placed, Subject
 from deploytool.spec.contract import read_versioned
+from deploytool.spec.head import Size
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import PROTOTYPES, bracketed
@@ -121,8 +122,16 @@ class Recording(Subject):
     def on_blank(self, preprocess: Preprocess) -> Output:
         return self._output(self.manifest.blank)
 
-    def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
-        return {position: self._output(stored) for position, stored in self.manifest.positions.items()}
+    def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
+        manifest = self.manifest
+        probed = manifest.positions.get("alone", self._by_tensor[manifest.probed_tensor].output)
+        return {
+            position: (self._output(stored), self._output(manifest.baselines.get(position, probed)))
+            for position, stored in manifest.positions.items()
+        }
+
+    def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
+        return {size: self._output(stored) for size, stored in self.manifest.sizes}
 
     def on_each_path(self, image: Batch) -> Placed:
         return {name: self._output(stored) for name, stored in self.manifest.paths.items()}

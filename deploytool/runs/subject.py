@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from pydantic import Field
+
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
@@ -14,7 +16,7 @@ from deploytool.errors import InputError
 from deploytool.runtimes.catalogue import Runtime
 from deploytool.spec.contract import Contract, Side, read_contract
 from deploytool.spec.frozen import Frozen
-from deploytool.spec.head import Head
+from deploytool.spec.head import Head, Size
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import Precision
@@ -37,6 +39,7 @@ class Facts(Frozen):
     input_size: tuple[Side, Side]
     batch_size: int
     one_to_one: bool = False  # it is trained to need no NMS
+    caps: dict[str, int] = Field(default_factory=dict)  # `max_per_class` and `max_candidates` in its graph
 
     @property
     def contract(self) -> Contract | None:
@@ -61,8 +64,9 @@ class Crash:
 
 
 Output = HeadOutput | FinalBoxes | Crash
-Placed = Mapping[str, Output]  # one image's output, by where it stood in a batch
-ALONE = "alone"
+Placed = Mapping[str, Output]  # by the way that an image took through the model
+# By a place in a batch: an image's output there, and its output alone or in another place.
+BatchOutputs = Mapping[str, tuple[Output, Output]]
 
 
 def sound(output: Output) -> HeadOutput | FinalBoxes:
@@ -76,9 +80,10 @@ class Subject(ABC):
     facts: Facts
     label: str  # as the user wrote it
     files: tuple[Path, ...]
-    # Only a recording has settled these.
+    # Only a recording has settled these two.
     preprocess: Preprocess | None = None
     probed_tensor: str | None = None
+    probed_batch: int = 1  # the images that `at_each_position` can use
     is_current: bool = True  # False where the files of a recorded model are not there to show it
 
     @abstractmethod
@@ -88,8 +93,12 @@ class Subject(ABC):
     def on_blank(self, preprocess: Preprocess) -> Output: ...
 
     @abstractmethod
-    def at_each_position(self, image: Batch, preprocess: Preprocess) -> Placed:
-        """Empty if the model takes one image at a time."""
+    def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
+        """Runs a batch of distinct images. Returns nothing if the model takes one image at a time."""
+
+    @abstractmethod
+    def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
+        """Runs `cut_to_size` of the image at other sizes, if the model declares that it takes them."""
 
     @abstractmethod
     def makers_boxes(self, output: HeadOutput, spec: Suppression) -> Detections | None:
@@ -98,6 +107,10 @@ class Subject(ABC):
     @abstractmethod
     def objections(self, output: HeadOutput) -> Sequence[str]:
         """Why the head cannot be what it is read as, going by its output for a busy image."""
+
+    def at_size(self, image: Batch, corner: Sequence[float], size: Size) -> Output | None:
+        """Runs `cut_to_size` of the image at that size. Returns None if the model cannot be run here."""
+        return None
 
     def on_each_path(self, image: Batch) -> Placed:
         """Through the sparse and the dense branch of its head, if it has those."""

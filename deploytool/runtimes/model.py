@@ -74,6 +74,11 @@ class Model(ABC):
         return contract if contract and contract.embedded_input and len(self.input.shape) == 4 else None
 
     @property
+    def declares_its_input(self) -> bool:
+        """Whether a free size is the model's own promise."""
+        return True
+
+    @property
     def is_channels_last(self) -> bool:
         return channels_come_last(self.input.shape)
 

@@ -169,6 +169,10 @@ class TorchModel(Model):
         return True
 
     @property
+    def declares_its_input(self) -> bool:
+        return self.program is not None
+
+    @property
     def output_names(self) -> list[str]:
         """Of its last run."""
         return list(self._last_outputs)

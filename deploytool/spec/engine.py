@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from deploytool.errors import InputError
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.tensors import Precision, Shape, TensorInfo, bracketed
@@ -65,7 +67,7 @@ def _bound(option: str, declared: Shape, wanted: Wanted, usual: Sequence[int]) -
 class EngineContract(Frozen):
     """What the ONNX file knew and an engine forgets. A claim, like the contract in its `metadata`."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     engine_sha256: str
     backend: Backend
     backend_version: str
@@ -76,4 +78,5 @@ class EngineContract(Frozen):
     outputs: tuple[TensorInfo, ...]
     nms_status: Literal["missing", "present", "not-needed"]
     nms_settings: dict[str, bool | float | str]  # as the graph showed them
+    caps: dict[str, int] = Field(default_factory=dict)  # the same; format 1 has none
     metadata: dict[str, str]

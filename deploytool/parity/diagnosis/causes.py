@@ -1,30 +1,34 @@
 """Choosing among the theories."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from deploytool.boxes.outputs import FinalBoxes
-from deploytool.boxes.suppress import postprocess
+import numpy as np
+
+from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
-from deploytool.data.batches import stream
 from deploytool.graph import audit
+from deploytool.parity.claims import Claims, caps_below_expected
+from deploytool.parity.diagnosis.biases import bias_cause
 from deploytool.parity.diagnosis.outputs import output_theories
-from deploytool.parity.diagnosis.residue import describe, strangers
-from deploytool.parity.diagnosis.sample import Case, Sample, Theory, count_unmatched, unmatched
+from deploytool.parity.diagnosis.residue import describe, network_drift
+from deploytool.parity.diagnosis.sample import FEWEST_EXPLAINED, Case, Theory, count_unmatched, unmatched
 from deploytool.parity.diagnosis.suppression import Suspects
+from deploytool.parity.halves import Planted
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
-from deploytool.runs.subject import Crash, Facts, Subject
+from deploytool.runs.subject import Facts
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
-from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
 LEAST_SHARE = 0.4  # of the differences that a theory must explain
 LEFTOVER_SHARE = 0.1  # that may stay unexplained without a word
+FEWEST_FOR_A_SEARCH = 8  # boxes, for a value that is the best of many
+SIMPLER_WINS_BY = 1.15  # a later, less plain theory must explain this much more
 MOST_SETTINGS = 2
-IMAGES_RUN_AGAIN = 8
 
 # By a phrase in the defect.
 MALFORMATIONS = {
@@ -43,32 +47,109 @@ MALFORMATIONS = {
 }
 
 
-def likely_causes(
-    sample: Sample, judge: Judge, tally: Tally, stages: Sequence[Stage], candidate: Facts
-) -> list[Cause]:
-    cases, spec, tolerances = sample.cases(), judge.spec, judge.tolerances
-    at_first = count_unmatched(cases, tolerances)
-    causes: list[Cause] = []
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    claims: Claims
+    reference: Facts
+    candidate: Facts
+    judge: Judge
+    cases: Sequence[Case]  # none if the sample's boxes agree
+    tally: Tally
+    stages: Sequence[Stage]
+    heads: HeadDifference | None
+    scene_judge: Judge
+    scenes: Sequence[Planted]  # none if the post-processing was right on them
 
-    def unexplained() -> bool:
-        real = sum(replace(judge, spec=spec)(case.expected, case.actual, None).real for case in cases)
-        return count_unmatched(cases, tolerances) > LEFTOVER_SHARE * at_first and (
-            not causes or real > LEFTOVER_SHARE * at_first
+
+def likely_causes(evidence: Evidence) -> list[Cause]:
+    """Returns what the graph shows, then the theories that hold on the sample or on the planted scenes."""
+    judge, reference = evidence.judge, evidence.reference
+    known = other_settings(reference, judge.spec) or other_head(reference, evidence.claims.contract)
+    if known and (evidence.cases or evidence.heads):
+        return known
+    if not evidence.cases and not evidence.scenes:
+        inquiry = _Inquiry(evidence, [], judge, evidence.tally)
+        return [*inquiry.causes, *([network_drift([], judge)] if evidence.heads else [])]
+
+    sample = _Inquiry(evidence, evidence.cases, judge, evidence.tally)
+    sample.try_theories()
+    if not sample.causes and evidence.scenes:
+        tally = Tally(evidence.scene_judge, evidence.candidate.input_size)
+        for _, judged in evidence.scenes:
+            tally.add(judged)
+        cases = [
+            Case(None, None, judged.expected, judged.actual, anchors, judged.excused)
+            for anchors, judged in evidence.scenes
+        ]
+        planted = _Inquiry(evidence, cases, evidence.scene_judge, tally)
+        planted.try_theories()
+        # Identical duplicates and a grid of equal boxes fit more theories than photos do.
+        if not evidence.cases or (planted.causes and not planted.unexplained()):
+            sample = planted
+    if sample.unexplained() and not any(case.actual.defects() for case in sample.cases):
+        sample.causes += filter(None, [describe(sample.cases, sample.judge, evidence.stages)])
+    return sample.causes
+
+
+class _Inquiry:
+    """Accepts theories one after another, each on the differences that the earlier ones leave."""
+
+    def __init__(self, evidence: Evidence, cases: Sequence[Case], judge: Judge, tally: Tally) -> None:
+        self._evidence, self._tally = evidence, tally
+        self.cases, self.judge = cases, judge
+        self.causes: list[Cause] = []
+        self._at_first = count_unmatched(cases, judge.tolerances)
+        self._bias_explains_all = False
+        candidate = evidence.candidate
+        shown = {name: candidate.in_graph[name] for name in audit.differences(candidate.in_graph, judge.spec)}
+        shown |= {
+            cap: candidate.caps[cap] for cap, _ in caps_below_expected(evidence.claims.settings, candidate)
+        }
+        for name, value in shown.items():
+            self._accept(self._suspects().in_the_graph(name, value))
+
+    def try_theories(self) -> None:
+        evidence, tolerances = self._evidence, self.judge.tolerances
+        if not self.cases or not self.unexplained():
+            return
+        # A class, a score and a box can each be wrong, but then no pairs are left to learn from.
+        theories = output_theories(self.cases, self.judge, evidence.candidate.input_size)
+        bias, names = self._tally.bias, evidence.claims.settings.names or ()
+        biased = bias_cause(bias, names) if bias else None
+        in_part = bool(bias and (bias.group or bias.class_index is not None))
+        theory = _best(theories, self.cases, tolerances)
+        # Most of a bias can be within the tolerances, where no theory sees it.
+        if biased and (
+            not theory or (biased.code != theory.cause.code and not in_part and self._is_slight())
+        ):
+            self.causes.append(biased)
+            self._bias_explains_all = True
+        elif theory:
+            self._accept(theory)
+        for _ in range(MOST_SETTINGS if tuple(evidence.stages) != ("network",) else 0):
+            if not self.unexplained() or not (theory := _best(self._suspects(), self.cases, tolerances)):
+                break
+            self._accept(theory)
+
+    def unexplained(self) -> bool:
+        if not self.causes or self._bias_explains_all:
+            return bool(self.cases) and not self.causes
+        judged = (self.judge(case.expected, case.actual, case.anchors) for case in self.cases)
+        left = LEFTOVER_SHARE * self._at_first
+        return count_unmatched(self.cases, self.judge.tolerances) > left and (
+            sum(image.real + image.tail for image in judged) > max(left, FEWEST_EXPLAINED - 1)
         )
 
-    # A class, a score and a box can each be wrong, but then no pairs are left to learn from.
-    if theory := _best(output_theories(cases, tolerances, candidate.input_size), cases, tolerances):
-        cases, causes = list(map(theory.undo, cases)), [theory.cause]
-    for _ in range(MOST_SETTINGS if stages != ("network",) else 0):
-        if not unexplained() or not (
-            theory := _best(Suspects(cases, spec, tolerances, tally.candidate), cases, tolerances)
-        ):
-            break
-        cases, spec = list(map(theory.undo, cases)), theory.spec or spec
-        causes.append(theory.cause)
-    if unexplained() and not any(case.actual.defects() for case in cases):
-        causes.append(describe(cases, replace(judge, spec=spec), stages))
-    return causes
+    def _is_slight(self) -> bool:
+        return self._tally.counts.matched > self._tally.counts.reference / 2
+
+    def _suspects(self) -> Suspects:
+        return Suspects(self.cases, self.judge.spec, self.judge.tolerances, self._tally.candidate)
+
+    def _accept(self, theory: Theory) -> None:
+        self.cases = list(map(theory.undo, self.cases))
+        self.judge = replace(self.judge, spec=theory.spec or self.judge.spec)
+        self.causes.append(theory.cause)
 
 
 def other_settings(reference: Facts, spec: Suppression) -> list[Cause]:
@@ -108,48 +189,31 @@ def other_head(reference: Facts, contract: Contract | None) -> list[Cause]:
 
 
 def _best(theories: Iterable[Theory], cases: Sequence[Case], tolerances: Tolerances) -> Theory | None:
+    """Returns the plainest theory that mends enough boxes, and more than chance could among the flips."""
     before = unmatched(cases, tolerances)
-    best, most = None, LEAST_SHARE * before.sum() - 1e-9
+    flips = np.minimum([case.excused for case in cases], before.sum(1))
+    unexcused = before.sum(1) - flips
+    if not unexcused.any():  # then the flips are too many, and are what must be explained
+        unexcused, flips = flips, unexcused
+    chance = math.sqrt(flips.sum())
+    best, most = None, 0.0
     for theory in theories:
         change = unmatched(list(map(theory.undo, cases)), tolerances) - before
-        explained, introduced = -change[change < 0].sum(), change[change > 0].sum()
-        # One that mends some images and spoils others only resembles the truth.
-        if explained - introduced > max(most, 0) and introduced <= LEFTOVER_SHARE * explained:
-            best, most = theory, explained - introduced
+        explained, introduced = -np.minimum(change, 0).sum(1), np.maximum(change, 0).sum()
+        gain = explained.sum() - introduced
+        fewest = FEWEST_FOR_A_SEARCH if theory.searched else FEWEST_EXPLAINED
+        holds = (
+            gain >= fewest + chance
+            and np.minimum(explained, unexcused).sum() >= LEAST_SHARE * unexcused.sum()
+            # One that mends some images and spoils others only resembles the truth.
+            and introduced <= LEFTOVER_SHARE * explained.sum() + chance
+        )
+        refines = best is not None and (theory.cause.code == best.cause.code or gain == before.sum())
+        if holds and gain > (most if refines else most * SIMPLER_WINS_BY + chance * bool(best)):
+            best, most = theory, gain
         if most == before.sum():
             break
     return best
-
-
-def fault_in(sample: Sample, candidate: Subject, judge: Judge, preprocess: Preprocess) -> tuple[Stage, ...]:
-    """By the candidate's own head if that can be had, and otherwise by the reference's."""
-    cases = sample.differing()[:IMAGES_RUN_AGAIN]
-    network = candidate.network() if cases else None
-    if network is None:
-        has_head = bool(cases) and cases[0].anchors is not None and any(len(case.actual) for case in cases)
-        return ("post-processing",) if has_head and strangers(sample.differing(), judge) == 0 else ()
-    stages: dict[Stage, int] = {"network": 0, "post-processing": 0}
-    images = stream([case.file for case in cases], candidate.facts.input_size, preprocess, 1, None)
-    for case, (output,) in zip(cases, map(network.run, images), strict=True):
-        if isinstance(output, FinalBoxes | Crash):
-            return ()
-        own = postprocess(output.above(judge.spec.conf), judge.spec)
-        if case.anchors:
-            stages["network"] += count_unmatched([replace(case, actual=own)], judge.tolerances)
-        else:
-            # Final boxes had a post-processing of their own, so only their values can blame the network.
-            reverse = replace(
-                case,
-                expected=own,
-                actual=case.expected,
-                anchors=output.above(case.expected.scores.min(initial=1) / 2),
-            )
-            stages["network"] += round(
-                strangers([reverse], judge) * count_unmatched([reverse], judge.tolerances)
-            )
-        stages["post-processing"] += count_unmatched([replace(case, expected=own)], judge.tolerances)
-    # Rounding in the network always moves a few boxes.
-    return tuple(stage for stage, count in stages.items() if count > max(stages.values()) / 4)
 
 
 def malformations(defects: Iterable[str], known: Sequence[Cause]) -> Iterator[Cause]:

@@ -10,9 +10,12 @@ import numpy as np
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, from_cxcywh, sides
+from deploytool.boxes.suppress import postprocess
+from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory
 from deploytool.parity.results import Cause
+from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
 PIXELS = "return x1, y1, x2, y2 in the pixels of the network's input"
@@ -24,10 +27,11 @@ TO_XYXY: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
-def output_theories(cases: Sequence[Case], tolerances: Tolerances, size: tuple[int, int]) -> Iterator[Theory]:
+def output_theories(cases: Sequence[Case], judge: Judge, size: tuple[int, int]) -> Iterator[Theory]:
     """The plainest first, since the first of equally good ones wins."""
+    tolerances = judge.tolerances
     yield from _classes(*_pairs(cases, "classes", tolerances))
-    yield from _scores(*_pairs(cases, "scores", tolerances))
+    yield from _scores(*_pairs(cases, "scores", tolerances), judge.spec)
     yield Theory(
         Cause("box-clipped", "its boxes are clipped to the input", "clip on both sides or on neither"),
         lambda case: replace(
@@ -41,7 +45,9 @@ def output_theories(cases: Sequence[Case], tolerances: Tolerances, size: tuple[i
     yield from _boxes(*_pairs(cases, "boxes_xyxy", tolerances), tolerances, size)
     yield Theory(
         Cause("box-scale", "its boxes are in the pixels of the original pictures", PIXELS),
-        lambda case: replace(case, expected=case.placement.restore(case.expected)),
+        lambda case: (
+            replace(case, expected=case.placement.restore(case.expected)) if case.placement else case
+        ),
     )
 
 
@@ -53,7 +59,7 @@ def _pairs(cases: Sequence[Case], ignoring: str, tolerances: Tolerances) -> tupl
             # Boxes that slide with the score make the nearest score the best overlap.
             shift = np.nan_to_num(side.scores)[:, None] * np.float32(tolerances.box_px / 2)
             return replace(
-                side, boxes_xyxy=np.array([0, 0, 1, 1], np.float32) * np.float32(tolerances.box_px) + shift
+                side, boxes_xyxy=np.array([0, 0, 10, 10], np.float32) * np.float32(tolerances.box_px) + shift
             )
         blank: dict[str, Any] = {ignoring: np.ones_like(getattr(side, ignoring))}
         return replace(side, **blank)
@@ -93,7 +99,7 @@ def _classes(expected: Detections, actual: Detections) -> Iterator[Theory]:
     )
 
 
-def _scores(expected: Detections, actual: Detections) -> Iterator[Theory]:
+def _scores(expected: Detections, actual: Detections, spec: Suppression) -> Iterator[Theory]:
     hint = "return each class's probability as it is"
     undoing = {
         "went through a sigmoid twice": lambda scores: np.log(scores / (1 - scores)),
@@ -104,13 +110,23 @@ def _scores(expected: Detections, actual: Detections) -> Iterator[Theory]:
             Cause("scores-changed", f"its scores {what}", hint), partial(_changing, "scores", function)
         )
     finite = np.isfinite(actual.scores)
-    if finite.sum() > 2:
+    if finite.sum() > 1:
         ours, theirs = expected.scores[finite], actual.scores[finite]
         factor, offset = float(np.median(theirs / ours)), float(np.median(theirs - ours))
         cause = Cause("scores-changed", f"its scores are multiplied by {factor:.4g}", hint, factor)
         yield Theory(cause, partial(_changing, "scores", lambda scores: scores / factor))
+        cause = replace(cause, message=f"{cause.message} before the threshold")
+        yield Theory(cause, partial(_scaled_before_the_threshold, factor, spec))
         cause = Cause("scores-changed", f"its scores are off by {offset:+.4g}", hint, offset)
         yield Theory(cause, partial(_changing, "scores", lambda scores: scores - offset))
+
+
+def _scaled_before_the_threshold(factor: float, spec: Suppression, case: Case) -> Case:
+    if case.anchors is None:
+        scaled = replace(case.expected, scores=case.expected.scores * np.float32(factor))
+        return replace(case, expected=scaled[scaled.scores > spec.conf])
+    anchors = replace(case.anchors, scores=case.anchors.scores * np.float32(factor))
+    return replace(case, expected=postprocess(anchors, spec), anchors=anchors)
 
 
 def _boxes(

@@ -8,8 +8,8 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import area
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
 from deploytool.compare.closeness import close_boxes, score_slack
-from deploytool.compare.judging import Judge
-from deploytool.parity.diagnosis.sample import Case, count_unmatched
+from deploytool.compare.judging import UNEXCUSED, Judge
+from deploytool.parity.diagnosis.sample import FEWEST_EXPLAINED, Case, count_unmatched
 from deploytool.parity.diagnosis.suppression import REPLACE
 from deploytool.parity.results import Cause, Stage
 from deploytool.spec.tolerances import TOLERANCES
@@ -18,31 +18,39 @@ HALF_AREA = 65504 / 2  # two areas above this cannot be added in fp16
 FEW = 0.1
 
 
-def describe(cases: Sequence[Case], judge: Judge, stages: Sequence[Stage]) -> Cause:
+def describe(cases: Sequence[Case], judge: Judge, stages: Sequence[Stage]) -> Cause | None:
+    """Returns the pattern that the differences show, unless they are too few to show any."""
     if not any(len(case.actual) for case in cases):
         hint = "check its weights and input; in int8, boxes and scores under one scale round every score to 0"
         return Cause("no-boxes", "it finds nothing where the reference does", hint)
-    if "network" in stages or (not stages and strangers(cases, judge) > 0.5):
-        return _drift(cases, judge, certain=bool(stages))
-    unmatched = [case.leftovers(judge.tolerances) for case in cases]
-    missing, extra = (Detections.joined(side) for side in zip(*unmatched, strict=True))
-    doubles = Detections.joined(
-        [
-            ranked[overlap_with_an_earlier_rival(ranked, judge.spec) > judge.spec.iou + judge.tolerances.iou]
-            for ranked in (case.actual.ranked() for case in cases)
-        ]
-    )
-    if judge.spec.nms == "hard" and len(doubles) > len(extra) / 2 and len(doubles) > len(missing) / 2:
-        return _duplicates(doubles, Detections.joined([case.expected for case in cases]))
-    if len(extra) < len(missing) / 2:
-        return Cause(
-            "boxes-lost",
-            "it drops boxes that nothing should suppress",
-            f"look for a filter, or for areas that overflow fp16; {REPLACE}",
+    if "network" in stages:
+        return network_drift(cases, judge)
+    judged = [judge(case.expected, case.actual, case.anchors) for case in cases]
+    missing, extra, changed = np.sum([[image.count(why) for why in UNEXCUSED] for image in judged], (0, 1))
+    if missing + extra + changed >= FEWEST_EXPLAINED:
+        if not stages and (changed > missing + extra or strangers(cases, judge) > 0.5):
+            message = (
+                "its boxes have values that the reference does not give, from its network or its decoding"
+            )
+            return Cause(
+                "values-differ", message, "verify an ONNX file against a raw reference, which tells which"
+            )
+        doubles = Detections.joined(
+            [
+                ranked[
+                    overlap_with_an_earlier_rival(ranked, judge.spec) > judge.spec.iou + judge.tolerances.iou
+                ]
+                for ranked in (case.actual.ranked() for case in cases)
+            ]
         )
+        if judge.spec.nms == "hard" and len(doubles) > max(missing, extra) / 2:
+            return _duplicates(doubles, Detections.joined([case.expected for case in cases]))
+        if extra + changed < missing / 2:
+            hint = f"look for a filter, or for areas that overflow fp16; {REPLACE}"
+            return Cause("boxes-lost", "it drops boxes that nothing should suppress", hint)
     if stages:
         return Cause("post-processing", "its post-processing differs, in no way that is known", REPLACE)
-    return _drift(cases, judge, certain=False)
+    return None
 
 
 def strangers(cases: Sequence[Case], judge: Judge) -> float:
@@ -59,15 +67,16 @@ def strangers(cases: Sequence[Case], judge: Judge) -> float:
     return float(np.mean(found)) if found else 0
 
 
-def _drift(cases: Sequence[Case], judge: Judge, certain: bool) -> Cause:
-    message = (
-        "its network gives other values"
-        if certain
-        else "its boxes are not the reference's, so its network probably gives other values"
-    )
+def network_drift(cases: Sequence[Case], judge: Judge) -> Cause:
+    """For a candidate whose raw outputs were seen to differ."""
+    message = "its network gives other values"
     before = count_unmatched(cases, judge.tolerances)
     for precision, looser in TOLERANCES.items():
-        if looser.score > judge.tolerances.score and count_unmatched(cases, looser) <= FEW * before:
+        if (
+            before
+            and looser.score > judge.tolerances.score
+            and count_unmatched(cases, looser) <= FEW * before
+        ):
             hint = f"--precision {precision} if it runs in that; otherwise compare the weights"
             return Cause("network-drift", f"{message}, by about as much as {precision} rounds", hint)
     hint = "compare the weights, and any resizing or normalising in the graph; keep sensitive layers in fp32"

@@ -16,17 +16,19 @@ from deploytool.runs.subject import HeadOutput
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
+FEWEST_EXPLAINED = 3  # boxes, on which a theory must hold
 # Images, and anchors in all. Those that agree are kept too, because they rule theories out.
 ROOM = {"real": (48, 12_000), "excused": (32, 6_000), "same": (16, 3_000)}
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    file: ImageFile
-    placement: Placement
+    file: ImageFile | None  # None for a planted scene
+    placement: Placement | None
     expected: Detections
     actual: Detections
     anchors: Anchors | None
+    excused: int = 0  # of its unmatched boxes, before any theory
 
     def leftovers(self, tolerances: Tolerances) -> tuple[Detections, Detections]:
         return match(self.expected, self.actual, tolerances).leftovers(self.expected, self.actual)
@@ -38,6 +40,7 @@ class Theory:
     # If it is right, the case that this gives has no difference left.
     undo: Callable[[Case], Case]
     spec: Suppression | None = None  # the settings that the candidate then has
+    searched: bool = False  # its value is the best of many that were tried, so chance fits it more easily
 
 
 class Sample:
@@ -46,7 +49,7 @@ class Sample:
         self._cases: dict[str, list[Case]] = {kind: [] for kind in ROOM}
 
     def add(self, file: ImageFile, placement: Placement, judged: Judgement, head: HeadOutput | None) -> None:
-        kind = "real" if judged.real else "excused" if judged.unmatched else "same"
+        kind = "real" if judged.real or judged.tail else "excused" if judged.unmatched else "same"
         kept, (images, rows) = self._cases[kind], ROOM[kind]
         if (
             len(kept) >= images
@@ -60,7 +63,7 @@ class Sample:
             floor = 0.8 * max(1e-4, min(self._conf, scores[scores > 0].min(initial=1)))
             anchors = head.above(floor)
             anchors = anchors[np.flatnonzero((anchors.scores > floor).any(1))]
-        kept.append(Case(file, placement, judged.expected, judged.actual, anchors))
+        kept.append(Case(file, placement, judged.expected, judged.actual, anchors, judged.excused))
 
     def cases(self) -> list[Case]:
         return [case for kept in self._cases.values() for case in kept]

@@ -8,18 +8,25 @@ from typing import Any, get_args
 import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
+from deploytool.boxes.ragged import places_in_run
 from deploytool.boxes.suppress import candidates, postprocess, suppress
 from deploytool.compare.closeness import close_boxes
 from deploytool.compare.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory, count_unmatched
 from deploytool.parity.results import Cause, Observed
 from deploytool.spec.frozen import as_flags, flag
-from deploytool.spec.suppression import Method, Suppression
+from deploytool.spec.suppression import MOST_BOXES, Method, Suppression
 from deploytool.spec.tolerances import Tolerances
 
 REPLACE = "deploytool export --replace puts the right NMS in"
 STEPS = [round(0.05 * step, 2) for step in range(1, 20)]
 SIGMAS = [0.05, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, 2]
+CODES = {
+    "conf": "score-threshold",
+    "iou": "iou-threshold",
+    "max_det": "max-det",
+    "max_candidates": "max-candidates",
+}
 SURE_DUPLICATE = 0.9
 MOST_CLASSES = 10_000
 
@@ -31,7 +38,7 @@ class Suspects:
         self, cases: Sequence[Case], spec: Suppression, tolerances: Tolerances, seen: Observed
     ) -> None:
         self._cases, self._spec, self._tolerances, self._seen = cases, spec, tolerances, seen
-        self._heads = {case.file: case.anchors or _as_a_head(case, tolerances) for case in cases}
+        self._heads = {case: case.anchors or _as_a_head(case, tolerances) for case in cases}
 
     def __iter__(self) -> Iterator[Theory]:
         """The plainest first, since the first of equally good ones wins."""
@@ -40,17 +47,20 @@ class Suspects:
         if 0 < seen.most_boxes < spec.max_det or seen.most_boxes > spec.max_det:
             message = f"it returns at most {seen.most_boxes} boxes an image, not {spec.max_det}"
             yield self._with("max-det", message, max_det=seen.most_boxes)
+        by_class = [np.unique_counts(case.actual.classes).counts.max(initial=0) for case in self._cases]
+        if 0 < (per_class := int(max(by_class))) < spec.max_det:
+            yield self._cap_per_class(per_class)
         yield from self._switches()
         if spec.nms != "none" and (seen.highest_iou or 0) > SURE_DUPLICATE:
             yield self._with("nms-missing", "nothing suppresses its boxes", nms="none")
         if "iou" not in spec.idle_fields():
             iou = self._best_iou(lambda value: self._with("", "", iou=value))
-            yield self._with(
-                "iou-threshold", f"its IoU threshold is about {iou:g}, not {spec.iou:g}", iou=iou
-            )
+            message = f"its IoU threshold is about {iou:g}, not {spec.iou:g}"
+            yield replace(self._with("iou-threshold", message, iou=iou), searched=True)
         yield from self._twice()
         for sigma in SIGMAS if spec.nms == "soft-gaussian" else ():
-            yield self._with("other-method", f"its sigma is about {sigma:g}, not {spec.sigma:g}", sigma=sigma)
+            message = f"its sigma is about {sigma:g}, not {spec.sigma:g}"
+            yield replace(self._with("other-method", message, sigma=sigma), searched=True)
         for method in get_args(Method)[:-1]:
             if method != spec.nms:
                 yield self._with(
@@ -58,6 +68,25 @@ class Suspects:
                 )
         yield from self._candidate_caps()
         yield self._corners_as_sizes()
+
+    def in_the_graph(self, name: str, value: Any) -> Theory:
+        """Returns the theory that the setting has the value that the graph shows."""
+        if name == "max_per_class":
+            return self._cap_per_class(value)
+        message = f"its graph has {flag(name)} {value}, not {getattr(self._spec, name)}"
+        code = (
+            ("agnostic" if value else "per-class") if name == "agnostic" else CODES.get(name, "other-method")
+        )
+        return self._with(code, message, **{name: value})
+
+    def _cap_per_class(self, cap: int) -> Theory:
+        def capped(head: Anchors) -> Detections:
+            kept = postprocess(head, self._spec.model_copy(update={"max_det": MOST_BOXES}))
+            by_class = np.argsort(kept.classes, kind="stable")
+            return kept[np.sort(by_class[places_in_run(kept.classes[by_class]) < cap])][: self._spec.max_det]
+
+        message = f"it returns at most {cap} boxes of a class"
+        return self._by(Cause("max-per-class", message, REPLACE, cap), capped)
 
     def _twice(self) -> Iterator[Theory]:
         spec, hint = self._spec, "remove the second NMS; deploytool export --replace leaves one"
@@ -70,7 +99,8 @@ class Suspects:
         yield second(", or with half the sigma" if spec.nms == "soft-gaussian" else "")
         yield second(", the second time over all classes", nms="hard", agnostic=True)
         iou = self._best_iou(lambda value: second("", nms="hard", iou=value))
-        yield second(f", the second time as hard NMS with an IoU of about {iou:g}", iou, nms="hard", iou=iou)
+        message = f", the second time as hard NMS with an IoU of about {iou:g}"
+        yield replace(second(message, iou, nms="hard", iou=iou), searched=True)
 
     def _score_thresholds(self) -> Iterator[Theory]:
         lowest = self._seen.lowest_score
@@ -157,7 +187,7 @@ class Suspects:
 
     def _by(self, cause: Cause, boxes_of: Callable[[Anchors], Detections]) -> Theory:
         def undo(case: Case) -> Case:
-            head = self._heads[case.file]
+            head = self._heads[case]
             return case if head is None else replace(case, expected=boxes_of(head))
 
         return Theory(cause, undo)

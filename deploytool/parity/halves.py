@@ -1,0 +1,116 @@
+"""Probes of a candidate's two halves: its raw head against the reference's, and its NMS on planted boxes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from deploytool.boxes.detections import Anchors
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.boxes.suppress import postprocess
+from deploytool.compare.heads import HeadDifference, HeadTable, compare_heads
+from deploytool.compare.judging import Judge, Judgement
+from deploytool.data.batches import Batch
+from deploytool.errors import DeploytoolError
+from deploytool.heads.detector import RawHead
+from deploytool.heads.evidence import levels_of
+from deploytool.heads.settings import Settings
+from deploytool.parity.cutting import SplitModel, split_at_head
+from deploytool.parity.probes import Outcome, describe_fault
+from deploytool.parity.results import Finding, Probe
+from deploytool.runs.live import Live
+from deploytool.runs.subject import Facts, Subject
+from deploytool.runtimes.ort import OnnxModel
+from deploytool.spec.suppression import MOST_BOXES
+from deploytool.spec.tolerances import Tolerances
+
+HEAD_IMAGES = 2
+BORDERLINE_BOXES = 6
+SHALLOW_CROWD = 64  # duplicates, where nobody has said how many candidates must enter the NMS
+
+Planted = tuple[Anchors, Judgement]
+
+
+def split_of(subject: Subject) -> SplitModel | None:
+    """Returns a model with final boxes cut at its head, where it is a graph that allows that."""
+    if isinstance(subject, Live) and isinstance(subject.survey.model, OnnxModel) and not subject.facts.head:
+        return split_at_head(subject.survey.model, subject.survey.shape)
+    return None
+
+
+def network_of(subject: Subject, split: SplitModel | None) -> Subject | None:
+    """Returns what gives the model's whole raw head. A recording keeps too little of one."""
+    if not isinstance(subject, Live):
+        return None
+    try:
+        return subject.cut_to(split.network, split.head) if split else subject if subject.facts.head else None
+    except DeploytoolError:
+        return None
+
+
+def compare_networks(
+    reference: Subject, candidate: Subject, images: Sequence[Batch], tolerances: Tolerances
+) -> HeadDifference | None:
+    """Returns None if the two heads do not have the same anchors and classes."""
+    pairs = []
+    for image in images[:HEAD_IMAGES]:
+        (ours,), (theirs,) = reference.run(image), candidate.run(image)
+        if not (isinstance(ours, RawHead) and isinstance(theirs, RawHead)):
+            return None
+        expected, actual = (HeadTable(raw.tensor, raw.head, raw.size) for raw in (ours, theirs))
+        if (expected.anchors, expected.head.classes) != (actual.anchors, actual.head.classes):
+            return None
+        pairs.append((expected, actual))
+    return compare_heads(pairs, levels_of(expected.head, expected.size, expected.anchors), tolerances)
+
+
+def heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Outcome:
+    if difference is None:
+        return Outcome(Probe("heads", "skipped", "the raw heads of both sides cannot be had"))
+    if not difference:
+        return Outcome(Probe("heads", "passed", "every class and level, in logits"))
+    message = f"in the raw heads, {difference.describe(names)}"
+    finding = Finding("raw-outputs-differ", message, "export it again from the reference's own weights")
+    return Outcome(Probe("heads", "failed", message), finding)
+
+
+def planted_scenes(
+    split: SplitModel, settings: Settings, candidate: Facts, judge: Judge
+) -> Iterator[Planted]:
+    """Yields each scene that the candidate's post-processing could be run on, with its judgement."""
+    spec = settings.suppression
+    # A cap that nobody has stated otherwise is the graph's own choice, so no scene goes beyond it.
+    unasked = {"max_per_class": "max_det", "max_candidates": "max_candidates"}
+    room = min(
+        (
+            cap
+            for name, cap in candidate.caps.items()
+            if settings.origins[unasked[name]] not in ("given", "contract")
+        ),
+        default=MOST_BOXES,
+    )
+    runs: list[tuple[Anchors, FinalBoxes] | None] = []
+    if room >= BORDERLINE_BOXES:
+        runs.append(split.run_borderline(spec))
+    if settings.is_stated("max_det") and room >= spec.max_det:
+        depth = spec.max_candidates if settings.is_stated("max_candidates") else spec.max_det + SHALLOW_CROWD
+        depth = min(depth, candidate.caps.get("max_candidates", depth)) if room < MOST_BOXES else depth
+        runs.append(split.run_crowd(spec.model_copy(update={"max_candidates": depth})))
+    for anchors, output in filter(None, runs):
+        actual = output.detections
+        if candidate.contract is None:  # returning more than was asked for costs no box
+            actual = actual[actual.scores != 0].ranked()[: spec.max_det]
+        yield anchors, judge(postprocess(anchors, spec), replace(actual, extras={}), anchors)
+
+
+def crowd_outcome(scenes: Sequence[Planted]) -> Outcome:
+    if not scenes:
+        return Outcome(Probe("crowd", "skipped", "its post-processing cannot be run by itself"))
+    for _, judged in scenes:
+        if fault := describe_fault(judged):
+            message = (
+                f"given a planted head that holds {len(judged.expected)} objects, its post-processing {fault}"
+            )
+            return Outcome(
+                Probe("crowd", "failed", message), Finding("crowd-differs", message, "see the diagnosis")
+            )
+    objects = sum(len(judged.expected) for _, judged in scenes)
+    return Outcome(Probe("crowd", "passed", f"{objects} planted objects"))
