@@ -1,6 +1,7 @@
 """Errors that are not bugs. Each says what was found and what to do next."""
 
 import re
+from functools import partial
 
 
 class DeploytoolError(Exception):
@@ -9,6 +10,10 @@ class DeploytoolError(Exception):
     def __init__(self, problem: str, *details: str, hint: str) -> None:
         super().__init__("\n  ".join([problem, *details, f"try: {hint}"]))
         self.problem, self.details, self.hint = problem, details, hint
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it comes back whole from another process."""
+        return partial(type(self), hint=self.hint), (self.problem, *self.details), vars(self)
 
 
 class CheckFailedError(DeploytoolError):

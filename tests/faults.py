@@ -1,12 +1,16 @@
 """Ways to break a detector's export. Each takes the network, and gives a model with the usual outputs."""
 
+import json
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+import deploytool
 from benchmarks.rounding import as_part_of_the_network, rounded_to_half, through_half
+from deploytool.boxes.table import joined
 from deploytool.graph.builder import Builder, Value
 from deploytool.graph.geometry import box_table
 from deploytool.graph.methods import Rule, suppress
@@ -14,8 +18,10 @@ from deploytool.graph.one_by_one import suppress_one_by_one
 from deploytool.graph.pack import finish
 from deploytool.graph.rounds import suppress_in_rounds
 from deploytool.graph.select import HeadFacts, select_by_data
+from deploytool.graph.splice import embed_contract
 from deploytool.graph.standard_nms import suppress_by_operator
 from deploytool.graph.surgery import export_like
+from deploytool.runs.manifest import MANIFEST
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import OUTPUT_NAMES
 
@@ -29,15 +35,17 @@ def honest_nms(candidates, spec, classes):
 
 
 def planted(head=unchanged, nms=honest_nms, outputs=None, network=unchanged, **settings):
-    """`outputs` changes the four outputs, given by their short names."""
+    """`outputs` changes the four outputs, given by their short names beside the input's `size`."""
 
     def build(source, facts: HeadFacts, spec):
         spec, source = spec.model_copy(update=settings), network(source)
         graph = gs.import_onnx(source)
-        raw = Value(Builder(graph), graph.outputs[0], np.dtype(np.float32))
+        builder = Builder(graph)
+        values = {tensor.name: Value(builder, tensor, np.dtype(np.float32)) for tensor in graph.outputs}
+        raw = joined(values, facts.head, builder) if facts.head.outputs else next(iter(values.values()))
         results = finish(nms(select_by_data(head(raw), facts, spec), spec, facts.head.classes), spec)
         named = dict(zip(("count", "boxes", "scores", "classes"), results, strict=True))
-        named |= outputs(**named) if outputs else {}
+        named |= outputs(**named, size=facts.size) if outputs else {}
         graph.outputs = [value.apply("Identity").tensor for value in named.values()]
         rows = [[1], [spec.max_det, 4], [spec.max_det], [spec.max_det]]
         for tensor, name, value, shape in zip(graph.outputs, OUTPUT_NAMES, named.values(), rows, strict=True):
@@ -57,10 +65,66 @@ def valid_rows(name, function):
     return planted(outputs=change)
 
 
+def some_rows(name, chosen, function):
+    """Changes one output in the rows that `chosen` picks from the outputs."""
+
+    def change(**outputs):
+        rows = chosen(**outputs) & (outputs["scores"] > 0)
+        return {
+            name: function(outputs[name]).where(rows.unsqueeze(2) if name == "boxes" else rows, outputs[name])
+        }
+
+    return planted(outputs=change)
+
+
+def first_class(classes, **_):
+    return classes < 1
+
+
+def narrow(boxes, **_):
+    return boxes.pick(2, axis=2) - boxes.pick(0, axis=2) < 32
+
+
+def on_the_left(boxes, size, **_):
+    return boxes.pick(0, axis=2) + boxes.pick(2, axis=2) < size[1]
+
+
 def corners(function):
     return valid_rows(
         "boxes", lambda b: b.builder.concat(function(*b.builder.split(b, [2, 2], axis=2)), axis=2)
     )
+
+
+def capped_per_class(cap):
+    return planted(
+        nms=lambda rows, spec, classes: honest_nms(rows, spec.model_copy(update={"max_det": cap}), classes)
+    )
+
+
+def wrapped_batch(boxes, **_):
+    """The fifth image gets the first one's boxes."""
+    return {"boxes": boxes.pick(boxes.builder.count_to(boxes.size(0)).apply("Mod", 4), axis=0)}
+
+
+def dead_last_class(source, facts, spec):
+    """The last class scores next to nothing, as after a wrong load of the class layers' weights."""
+    head, graph = facts.head, gs.import_onnx(source)
+    builder, (part,) = Builder(graph), (i for i, roles in enumerate(head.roles_by_part) if "classes" in roles)
+    roles, axes = (
+        head.roles_by_part[part],
+        head.axes[part] if head.axes else "BCN" if head.channel_axis == 1 else "BNC",
+    )
+    alive = np.ones(sum(head.widths[role] for role in roles), np.bool_)
+    alive[sum(head.widths[role] for role in roles[: roles.index("classes") + 1]) - 1] = False
+    alive = alive.reshape(-1, *[1] * (len(axes) - 1 - axes.index("C")))
+    for output in (tensor for tensor in graph.outputs if tensor.name in head.outputs[part]):
+        before = gs.Variable(f"{output.name}/alive")
+        producer = output.inputs[0]
+        producer.outputs[producer.outputs.index(output)] = before
+        dead = 0 if head.scores == "probabilities" else -50
+        values = Value(builder, before, np.dtype(np.float32)) * alive + dead * ~alive
+        values.tensor.inputs[0].outputs = [output]
+    return planted()(as_part_of_the_network(source, graph), facts, spec)
 
 
 def twice(**second):
@@ -118,7 +182,7 @@ def one_int8_scale(raw):
     return raw.apply("QuantizeLinear", step, dtype=np.uint8).apply("DequantizeLinear", step, dtype=np.float32)
 
 
-def negative_with_a_twin(count, boxes, scores, classes):
+def negative_with_a_twin(count, boxes, scores, classes, size):
     rows = [0, *range(299)]
     valid = scores.pick(rows, axis=1) > 0
     return {
@@ -127,6 +191,11 @@ def negative_with_a_twin(count, boxes, scores, classes):
         "scores": (scores.pick(rows, axis=1) - 1).where(valid),
         "classes": classes.pick(rows, axis=1),
     }
+
+
+def lower_first_class(candidates, spec, classes):
+    kept = honest_nms(candidates, spec, classes)
+    return replace(kept, scores=(kept.scores * 0.98).where(kept.classes < 1, kept.scores))
 
 
 def noisy_weights(share):
@@ -152,6 +221,26 @@ def inner_input(function):
         return as_part_of_the_network(source, graph)
 
     return change
+
+
+def write(fault, network, contract, spec, path):
+    """Saves the network with the fault, under a contract that claims `spec`."""
+    model = fault(network, HeadFacts(contract.head, size=contract.input_size), spec)
+    embed_contract(model, contract.model_copy(update={"suppression": spec}))
+    onnx.save(model, path)
+    return path
+
+
+def as_boxes_alone(model, images, path):
+    """Returns a recording that shows nothing of its graph, as another tool's engine would not."""
+    with zipfile.ZipFile(deploytool.record(model, images, path).path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members[MANIFEST])
+    manifest["model"] |= {"in_graph": {}, "caps": {}}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {MANIFEST: json.dumps(manifest)}).items():
+            archive.writestr(name, content)
+    return path
 
 
 HARD, SOFT = Suppression(), Suppression(nms="soft-gaussian")
@@ -191,7 +280,9 @@ FAULTS = {
     "a background class": (HARD, valid_rows("classes", lambda classes: classes + 1), "classes-shifted", 1),
     "other ids": (
         HARD,
-        valid_rows("classes", lambda c: c + (c > 10).cast(np.int32) + (c > 23).cast(np.int32)),
+        valid_rows(
+            "classes", lambda c: c + (c > 0).cast(np.int32) + (c > 1).cast(np.int32) + (c > 23).cast(np.int32)
+        ),
         "classes-shifted",
         None,
     ),
@@ -212,7 +303,33 @@ FAULTS = {
         -80,
     ),
     "half a pixel": (HARD, valid_rows("boxes", lambda boxes: boxes + 0.5), "box-offset", 0.5),
-    "clipped": (HARD, valid_rows("boxes", lambda boxes: boxes.apply("Clip", 0, 640)), "box-clipped", None),
+    "clipped": (
+        HARD,
+        planted(outputs=lambda boxes, size, **_: {"boxes": boxes.apply("Relu").minimum([*size[::-1]] * 2)}),
+        "box-clipped",
+        None,
+    ),
+    "floored corners": (HARD, valid_rows("boxes", lambda boxes: boxes.apply("Floor")), "box-rounded", None),
+    "half a percent larger": (HARD, valid_rows("boxes", lambda boxes: boxes * 1.005), "box-scale", 1.005),
+    "one class moved": (HARD, some_rows("boxes", first_class, lambda boxes: boxes + 0.5), "box-offset", 0.5),
+    "narrow boxes moved": (HARD, some_rows("boxes", narrow, lambda boxes: boxes + 0.5), "box-offset", 0.5),
+    "the left half moved": (
+        HARD,
+        some_rows("boxes", on_the_left, lambda boxes: boxes - 0.5),
+        "box-offset",
+        -0.5,
+    ),
+    "scores a percent lower": (
+        HARD,
+        valid_rows("scores", lambda scores: scores * 0.99),
+        "scores-changed",
+        0.99,
+    ),
+    "one class scored lower": (HARD, planted(nms=lower_first_class), "scores-changed", 0.98),
+    "a cap per class": (HARD, capped_per_class(20), "max-per-class", 20),
+    "a cap that no photo reaches": (HARD, planted(max_candidates=1000), "max-candidates", 1000),
+    "a batch that wraps": (HARD, planted(outputs=wrapped_batch), "batch-position", None),
+    "a class that never fires": (HARD, dead_last_class, "network-drift", None),
     "percent": (
         HARD,
         valid_rows("scores", lambda scores: scores * 100),

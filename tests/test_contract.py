@@ -63,7 +63,7 @@ ENGINE_FORMAT_1 = """{
 
 def test_format_1_of_an_engine_s_contract_opens_whole():
     contract = read_versioned(EngineContract, ENGINE_FORMAT_1, "m.json", "")
-    assert json.dumps(contract.model_dump(mode="json")) == json.dumps(json.loads(ENGINE_FORMAT_1))
+    assert contract.model_dump(mode="json") == json.loads(ENGINE_FORMAT_1) | {"caps": {}}
 
 
 def holds(opened, stored):

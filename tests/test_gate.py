@@ -70,7 +70,7 @@ def test_a_fixed_batch_is_probed_as_far_as_it_goes(raw, scenes, batch, status, t
     (comparison,) = deploytool.verify(raw, out, scenes).comparisons
     assert (comparison.passed, [probe.status for probe in comparison.probes]) == (
         True,
-        ["passed", status, "passed"],
+        ["passed", status, "passed", "passed", "passed"],
     )
 
 
@@ -101,7 +101,9 @@ def test_no_nms_does_not_pass_on_images_that_need_none(exported, scenes, planted
 
     sparse = to_onnx(Then(best_anchor_only), tmp_path / "sparse.onnx", dynamic_axes={"images": {0: "n"}})
     model = planted(faults.planted(network=lambda _: onnx.load(sparse), nms=faults.unchanged))
-    assert outcome(sparse, model, scenes)[0] == {"nms-missing"}
+    assert outcome(sparse, model, scenes)[0] == {"nms-missing", "crowd-differs"}
+    recorded = deploytool.record(model, scenes, tmp_path / "m.rec").path
+    assert outcome(sparse, recorded, scenes)[0] == {"nms-missing"}
 
 
 @pytest.mark.parametrize("fault", [{"conf": 0.02}, {"iou": 0.95}, {"max_det": 300}], ids=str)

@@ -76,7 +76,9 @@ def test_the_function_shows_the_settings_that_run(cli, raw, scenes, tmp_path):
     model = edited(tmp_path / "out.onnx", tmp_path / "m.onnx", without_metadata, widen)
     nms = deploytool.inspect(model).nms
     assert (nms.status, nms.settings) == ("present", {"nms": "soft-gaussian", "conf": 0.1, "sigma": 2})
-    assert deploytool.verify(raw, model, scenes).passed
+    (comparison,) = deploytool.verify(raw, model, scenes).comparisons
+    assert [finding.code for finding in comparison.findings] == ["mostly-duplicates"]
+    assert deploytool.verify(raw, model, scenes, sigma=2).passed
     assert cli("export", model, "-o", tmp_path / "again.onnx").refused("already has NMS")
 
 

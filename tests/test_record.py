@@ -28,7 +28,9 @@ def recordings(exported, scenes, tmp_path_factory):
 def test_recordings_give_the_very_verdict_of_the_models(recordings, exported, scenes):
     def comparison(*arguments, **options):
         (found,) = json.loads(to_json(deploytool.verify(*arguments, **options)))["comparisons"]
-        return {key: value for key, value in found.items() if key != "candidate"}
+        # These two probes take a model apart, so a recording skips them and lists what went unseen.
+        found["probes"] = [probe for probe in found["probes"] if probe["name"] not in ("heads", "crowd")]
+        return {key: value for key, value in found.items() if key not in ("candidate", "unexercised")}
 
     live = comparison(FACTORY, exported, scenes, weights=WEIGHTS)
     assert live["passed"]
@@ -208,4 +210,4 @@ def test_each_format_opens_whole(version):
     (comparison,) = verdict.comparisons
     assert (verdict.passed, verdict.images, verdict.runtimes) == (True, 2, ("pytorch", "onnxruntime"))
     assert comparison.counts.matched == comparison.counts.reference > 5
-    assert [probe.status for probe in comparison.probes] == ["passed", "passed"]
+    assert [probe.status for probe in comparison.probes] == ["passed", "passed", "skipped", "skipped"]

@@ -58,10 +58,10 @@ def test_junit_fails_exactly_the_candidates_that_failed(verdict):
         [case.get("name") for case in suite.iter("testcase") if case.find("failure") is not None]
         for suite in root
     ]
-    assert [names[:2] for names in failed] == [[], ["settings", "boxes"], ["boxes"]]
-    assert (root.get("tests"), root.get("failures")) == ("15", str(sum(map(len, failed))))
+    assert [names[:2] for names in failed] == [[], ["settings", "boxes"], ["boxes", "crowd probe"]]
+    assert (root.get("tests"), root.get("failures")) == ("21", str(sum(map(len, failed))))
     assert root[1].get("name").endswith("<i>strict.onnx")
-    assert "score threshold is about 0.8" in root[1].find("testcase/failure").text
+    assert "score threshold is 0.8" in root[1].find("testcase/failure").text
 
 
 def test_markdown_keeps_names_as_text(verdict):
@@ -71,9 +71,7 @@ def test_markdown_keeps_names_as_text(verdict):
     assert not any(token.type == "html_block" for token in tokens)
     text = "".join(each.content for each in inline)
     assert text.startswith("FAIL: 2 of 3")
-    assert all(
-        phrase in text for phrase in ("<i>strict.onnx", "& é\\x01|_x_.png", "score threshold is about 0.8")
-    )
+    assert all(phrase in text for phrase in ("<i>strict.onnx", "& é\\x01|_x_.png", "score threshold is 0.8"))
     assert any(name in text for name in NAMES[:2])
     assert not any("@" in each.content or "://" in each.content for each in inline if each.type == "text")
 
@@ -91,7 +89,7 @@ def test_the_page_in_a_browser(browser, verdict, width):
     assert page.locator("img, i, script, h4 b").count() == 0
 
     section, worst = page.locator("section").nth(1), verdict[0].comparisons[1].worst_images[0]
-    assert "score threshold is about 0.8" in section.locator(".problems").inner_text()
+    assert "score threshold is 0.8" in section.locator(".problems").inner_text()
     assert section.locator(".plot").count() == 2
     assert section.locator(".plot circle").count() == len(verdict[0].comparisons[1].distributions.box_counts)
     first = section.locator("article").first

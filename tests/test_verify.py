@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import deploytool
+from deploytool.graph.select import HeadFacts
 from deploytool.runtimes.ort import OnnxModel
+from deploytool.spec.suppression import Suppression
+from tests import faults
 from tests.builders import (
     CONFIG,
     FACTORY,
@@ -20,6 +23,7 @@ from tests.builders import (
     with_metadata,
     without_metadata,
 )
+from tests.heads import head_of
 
 
 def codes(outcome):
@@ -98,7 +102,7 @@ def test_a_contract_that_is_not_what_the_user_expects(cli, raw, exported, scenes
         ({"iou": 0.451}, "graph-differs"),
         ({"iou": 0.95}, "boxes-differ graph-differs"),
         ({"max_det": 5}, "boxes-differ graph-differs"),
-        ({"max_candidates": 20}, "boxes-differ"),
+        ({"max_candidates": 20}, "boxes-differ graph-differs"),
         ({"agnostic": True}, "boxes-differ"),
     ],
     ids=str,
@@ -134,9 +138,10 @@ def test_faulty_outputs(cli, raw, exported, scenes, tmp_path, fault, code, final
 
 def test_a_candidate_that_serves_only_the_first_image_of_a_batch(cli, raw, scenes, tmp_path):
     first_only = Then(lambda head: head * (torch.arange(head.shape[0]) == 0).float()[:, None, None])
-    deploytool.export(
-        to_onnx(first_only, tmp_path / "m.onnx", dynamic_axes={"images": {0: "n"}}), tmp_path / "out.onnx"
-    )
+    source = to_onnx(first_only, tmp_path / "m.onnx", dynamic_axes={"images": {0: "n"}})
+    # deploytool would fix this batch at 1, so the NMS is added as another tool would.
+    model = faults.planted()(onnx.load(source), HeadFacts(head_of()), Suppression())
+    onnx.save(model, tmp_path / "out.onnx")
     arguments = ["verify", raw, tmp_path / "out.onnx", "--images", scenes, "--json"]
     assert codes(cli(*arguments)) == {"boxes-differ", "batch-dependent"}
     assert codes(cli(*arguments, "--input-shape", "1,3,256,256")) == {"batch-dependent"}
@@ -192,6 +197,10 @@ def test_a_head_that_had_to_be_named_needs_no_flag_again(scenes, tmp_path):
 
 OWN_NMS = """
 import cv2, torch
+from deploytool.graph.select import HeadFacts
+from deploytool.spec.suppression import Suppression
+from tests import faults
+from tests.heads import head_of
 from tests.builders import Then
 
 def finish(head):

@@ -12,7 +12,7 @@ FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
 COUNT_SIGMAS = 3
 CLASS_TIE_SHARE = 0.2  # of the budget: to final boxes, agnostic and multi-label NMS look just like these
 LEAN_SIGMAS = 3.3  # fair coins lean further once in a thousand runs
-LEAN_SHARE = 0.1  # of the flips may lean for the bias that rounded weights have
+LEAN_SHARE = 0.1  # of the flips, or of their budget, may lean for the bias that rounded weights have
 
 
 def allowance(share: float, boxes: int) -> int:
@@ -84,6 +84,9 @@ class Budgets:
             on_overlaps,
         ):
             flips = missing + extra
-            if abs(missing - extra) > biased + LEAN_SHARE * flips + LEAN_SIGMAS * math.sqrt(flips):
+            allowed = max(
+                min(biased, LEAN_SHARE * self._tolerances.excused_share * self._boxes), LEAN_SHARE * flips
+            )
+            if abs(missing - extra) > allowed + LEAN_SIGMAS * math.sqrt(flips):
                 return f"{missing} of {flips} excused boxes are missing, not about half"
         return None

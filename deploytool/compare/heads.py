@@ -19,6 +19,7 @@ from deploytool.spec.tolerances import Tolerances
 OBJECTNESS = -1  # in place of a class
 READABLE = 20  # times a probability's own error; a smaller one says nothing of its logit
 FEWEST_VALUES = 8  # fewer than these must all be far off to count
+BACKGROUND = 0.01
 FAR = 5  # tolerances
 # Honest heads differ tenfold in how far they drift, but within one head no class is this far from the rest.
 WORST_OVER_TYPICAL, TYPICAL_SHARE = 15, 0.25
@@ -118,6 +119,16 @@ class _ImagePair:
     def best_scores(self) -> Floats:
         return np.asarray(self.expected.scores.max(1))
 
+    @cached_property
+    def _compared_scores(self) -> tuple[Floats, Floats]:
+        """Where a row shows only its best class, that class may differ if the row is background."""
+        if not self.labelled:
+            return self.expected_scores, self.actual_scores
+        labels, best = self.expected.scores.argmax(1), self.actual.scores.max(1)
+        same = (self.actual.scores.argmax(1) == labels) | (best < BACKGROUND)
+        one_hot = labels[:, None] == self.columns
+        return one_hot * self.best_scores[:, None], one_hot * (best * same)[:, None]
+
     def paired_by_box(self) -> "_ImagePair":
         """Returns the pair with the candidate's rows reordered, each beside the reference's nearest one."""
         from scipy.spatial import KDTree  # slow to load, and seldom needed
@@ -143,12 +154,14 @@ class _ImagePair:
 
     def logit_errors(self, rows: slice, columns: slice, tolerances: Tolerances) -> Floats:
         """Returns the gap in logits beyond the probabilities' own errors, or NaN where both are near 0."""
-        expected, actual = self.expected_scores[rows, columns], self.actual_scores[rows, columns]
+        expected, actual = (scores[rows, columns] for scores in self._compared_scores)
         low, high = np.minimum(expected, actual), np.maximum(expected, actual)
         with np.errstate(all="ignore"):
             # Near 1, a probability in half precision has no digits left for its logit.
             least_high = np.asarray(high * (1 - tolerances.score / 16) - self.error, np.float32)
-            errors = np.maximum(_logit(least_high, self.error) - _logit(low + self.error, self.error), 0)
+            errors = np.maximum(
+                _logit(least_high, self.error) - _logit(low + np.float32(self.error), self.error), 0
+            )
             errors[high < min(READABLE * self.error, 0.05)] = np.nan
         errors[np.isnan(expected) != np.isnan(actual)] = np.inf
         return np.asarray(errors)
@@ -195,7 +208,7 @@ def _compare(images: Sequence[_ImagePair], levels: Sequence[Level], tolerances: 
         )
     else:
         differs = medians > np.where(enough, limit, FAR * tolerances.logit)
-    if not tolerances.tail_share:
+    if not (tolerances.tail_share or images[0].labelled):
         medians = np.where(differs, medians, worst)
         differs |= worst > FAR * tolerances.logit
     wrong_levels = [level.name for level, wrong in zip(levels, differs, strict=True) if wrong.any()]

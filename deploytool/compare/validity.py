@@ -54,7 +54,7 @@ def is_valid_suppression(
         flipped = pool.flipped[fitting]
         entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box[:4]).sum(1), flipped])[0]]
         rivals = np.flatnonzero((group == group[entry]) & (pool.high > 0))
-        if len(box) == 4:  # an upright box acts only on those that it may touch
+        if shapes.shape[1] == len(box) == 4:  # an upright box acts only on those that it may touch
             rivals = rivals[
                 ((shapes[rivals, :2] < box[2:] + reach) & (shapes[rivals, 2:] > box[:2] - reach)).all(1)
             ]

@@ -94,6 +94,9 @@ def _selection_before(flow: Flow, nms: Step) -> list[Step]:
     tail = flow.after_the_network([nms.input(1)])
     # Proposals and queries are selected before learned layers, though their boxes also go around them.
     network = set(flow.upstream(name for step in tail if flow.is_learned(step) for name in step.inputs))
+    # What follows an earlier NMS limits that one's boxes.
+    earlier = (name for step in tail if is_nms(step) for name in step.outputs)
+    network.update(flow.downstream(earlier))
     steps = [step for step in tail if step not in network and _loops(step) in (0, _loops(nms))]
     sorts = [step for step in steps if step.op == "TopK"]
     ranked = set(flow.downstream(name for step in sorts for name in step.outputs))

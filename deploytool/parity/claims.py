@@ -28,6 +28,7 @@ class Claims:
     head: Head | None
     lacks_nms: bool
     findings: tuple[Finding, ...]
+    low_caps: Mapping[str, int]  # those in the graph that can cost a box which is expected
 
 
 def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
@@ -47,6 +48,7 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
     head = contract.head if contract else model.head or original.head
     settings = settle(request, model, head, contract, found)
 
+    low_caps = dict(_caps_below_expected(settings, model, original))
     lacks_nms = _lacks_nms(model, settings, original)
     if lacks_nms:
         findings = [
@@ -60,7 +62,7 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         findings = [
             *_against_the_user(contract, settings, asked_for(request)),
             *_against_the_graph(settings, in_graph),
-            *_low_caps(settings, model),
+            *(_low_cap(settings, model, *pair) for pair in low_caps.items()),
         ]
         if contract and original.head:
             findings += _against_the_reference(contract.head, original.head)
@@ -71,7 +73,9 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         settings.suppression.require_sense()
         if original.head:
             require_fit_for_head(settings.suppression, original.head)
-    return Claims(settings, contract, head, lacks_nms, tuple(findings))
+    return Claims(
+        settings, contract, head, lacks_nms, tuple(findings), {cap: model.caps[cap] for cap in low_caps}
+    )
 
 
 def nms_missing(label: str, certain: bool) -> Finding:
@@ -136,27 +140,24 @@ def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) 
         yield Finding("graph-differs", message, EXPORT_AGAIN)
 
 
-def caps_below_expected(settings: Settings, candidate: Facts) -> Iterator[tuple[str, str]]:
-    """Yields each cap in the graph that can cost a box, with the stated setting that it is below."""
-    spec, caps = settings.suppression, candidate.caps
-    for cap, name in (("max_candidates",) * 2, ("max_candidates", "max_det"), ("max_per_class", "max_det")):
-        # A cap per class that repeats the cap per image is no news.
-        repeats = cap == "max_per_class" and caps.get(cap) == candidate.in_graph.get("max_det")
-        stated = settings.origins[name] in ("given", "contract")
-        if name == "max_det" and cap == "max_candidates":
-            stated &= not settings.is_stated(cap)
-        if stated and not repeats and caps.get(cap, MOST_BOXES) < getattr(spec, name):
-            yield cap, name
+def _caps_below_expected(settings: Settings, candidate: Facts, reference: Facts) -> Iterator[tuple[str, str]]:
+    """Yields each cap in the graph that is below a stated setting, with that setting."""
+    # The reference's head may end in the same TopK, and a cap per class may only repeat that per image.
+    harmless = {"max_candidates": reference.anchors, "max_per_class": candidate.in_graph.get("max_det")}
+    for cap, count in candidate.caps.items():
+        setting = cap if settings.is_stated(cap) else "max_det"
+        stated = settings.origins[setting] in ("given", "contract")
+        if stated and count != harmless.get(cap) and count < getattr(settings.suppression, setting):
+            yield cap, setting
 
 
-def _low_caps(settings: Settings, candidate: Facts) -> Iterator[Finding]:
-    for cap, name in caps_below_expected(settings, candidate):
-        what = "boxes of a class" if cap == "max_per_class" else "candidates before its NMS"
-        expected = f"{getattr(settings.suppression, name)} ({settings.origins[name]})"
-        message = (
-            f"{flag(name)} should be {expected}, but the graph keeps at most {candidate.caps[cap]} {what}"
-        )
-        yield Finding("graph-differs", message, EXPORT_AGAIN)
+def _low_cap(settings: Settings, candidate: Facts, cap: str, setting: str) -> Finding:
+    what = "boxes of a class" if cap == "max_per_class" else "candidates before its NMS"
+    expected = f"{getattr(settings.suppression, setting)} ({settings.origins[setting]})"
+    message = (
+        f"{flag(setting)} should be {expected}, but the graph keeps at most {candidate.caps[cap]} {what}"
+    )
+    return Finding("graph-differs", message, EXPORT_AGAIN)
 
 
 def _against_the_reference(declared: Head, actual: Head) -> Iterator[Finding]:

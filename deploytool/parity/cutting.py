@@ -24,7 +24,7 @@ from deploytool.heads.probe import InputShape
 from deploytool.heads.survey import final_boxes, nms_in_graph
 from deploytool.release.old_nms import tensors_at
 from deploytool.release.recovery import earliest_cut
-from deploytool.release.scenes import Stage, borderline, crowd
+from deploytool.release.scenes import Stage, borderline, class_rivals, crowd
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import BOX_CHANNELS, Head, Size
 from deploytool.spec.metadata import without_nms_claims
@@ -80,6 +80,10 @@ class SplitModel(ABC):
     def run_borderline(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
         """Returns a few boxes on both sides of the thresholds of `spec`, and the model's boxes for them."""
         return self._run(borderline, spec)
+
+    def run_class_rivals(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
+        """Returns boxes that two classes share or that stick out, and the model's boxes for them."""
+        return self._run(class_rivals, spec)
 
     @abstractmethod
     def _up_to_the_head(self) -> onnx.ModelProto: ...

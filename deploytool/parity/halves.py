@@ -69,7 +69,7 @@ def heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Ou
         return Outcome(Probe("heads", "passed", "every class and level, in logits"))
     message = f"in the raw heads, {difference.describe(names)}"
     finding = Finding("raw-outputs-differ", message, "export it again from the reference's own weights")
-    return Outcome(Probe("heads", "failed", message), finding)
+    return Outcome(Probe("heads", "failed", message), finding, may_echo=True)
 
 
 def planted_scenes(
@@ -90,6 +90,8 @@ def planted_scenes(
     runs: list[tuple[Anchors, FinalBoxes] | None] = []
     if room >= BORDERLINE_BOXES:
         runs.append(split.run_borderline(spec))
+    if candidate.contract:  # nothing else says how classes are to compete
+        runs.append(split.run_class_rivals(spec))
     if settings.is_stated("max_det") and room >= spec.max_det:
         depth = spec.max_candidates if settings.is_stated("max_candidates") else spec.max_det + SHALLOW_CROWD
         depth = min(depth, candidate.caps.get("max_candidates", depth)) if room < MOST_BOXES else depth
@@ -110,7 +112,9 @@ def crowd_outcome(scenes: Sequence[Planted]) -> Outcome:
                 f"given a planted head that holds {len(judged.expected)} objects, its post-processing {fault}"
             )
             return Outcome(
-                Probe("crowd", "failed", message), Finding("crowd-differs", message, "see the diagnosis")
+                Probe("crowd", "failed", message),
+                Finding("crowd-differs", message, "see the diagnosis"),
+                may_echo=True,
             )
     objects = sum(len(judged.expected) for _, judged in scenes)
     return Outcome(Probe("crowd", "passed", f"{objects} planted objects"))

@@ -18,6 +18,7 @@ class Outcome:
     probe: Probe
     finding: Finding | None = None
     cause: Cause | None = None
+    may_echo: bool = False  # any fault that changes the sample's boxes could fail this probe too
 
 
 def describe_fault(judged: Judgement, may_drift: bool = False) -> str | None:
@@ -46,6 +47,7 @@ class ProbeJudge:
             Probe("blank", "failed", fault),
             Finding("blank-image", f"on a blank image, it {fault}", hint),
             Cause("empty-image", "it fails when there is nothing to detect", hint),
+            may_echo=self._fault(output, None) is None,
         )
 
     def positions(self, outputs: BatchOutputs) -> Outcome:
@@ -85,6 +87,7 @@ class ProbeJudge:
                     Probe("sizes", "failed", message),
                     Finding("size-dependent", message, hint),
                     Cause("baked-size", "one input size is built into its graph", hint),
+                    may_echo=self._fault(output, None) is None,
                 )
         listed = ", ".join("{}x{}".format(*size) for size in compared or outputs)
         if not compared:

@@ -9,13 +9,16 @@ import numpy as np
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, iou
 from deploytool.boxes.twins import overlap_with_an_earlier_rival
-from deploytool.compare.bias import SCORE, SIDE_STEPS, Bias, BiasTally, size_range, size_steps
+from deploytool.compare.bias import EDGES, SCORE, SIDE_STEPS, Bias, BiasTally, size_range, size_steps
 from deploytool.compare.budgets import Budgets
+from deploytool.compare.closeness import score_slack
 from deploytool.compare.heads import listed_classes
 from deploytool.compare.judging import Judge, Judgement, describe_change
 from deploytool.compare.reasons import Reason
 from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
 
+FEWEST_BEYOND = 4  # images on which only the reference comes that near a threshold
+NEAR_SHARE = 0.25  # of a tolerance
 SEE_THE_IMAGES = "see the diagnosis, and the worst images in an --html report"
 
 
@@ -30,6 +33,7 @@ class Tally:
         self._classes: set[int] = set()
         self._sizes: set[int] = set()
         self._first_change: str | None = None
+        self._limits_seen: list[tuple[float, float]] = []  # the reference's, for each image
 
     def add(self, judged: Judgement) -> None:
         sides = expected, actual = judged.expected, judged.actual
@@ -39,8 +43,9 @@ class Tally:
         self.budgets.add(judged)
         self._classes.update(expected.classes.tolist())
         self._sizes.update(size_steps(expected.boxes_xyxy).tolist())
-        for observed, bins, side in zip((self.reference, self.candidate), self._scores, sides, strict=True):
-            self._observe(observed, side)
+        self._limits_seen.append(self._observe(self.reference, expected))
+        self._observe(self.candidate, actual)
+        for bins, side in zip(self._scores, sides, strict=True):
             steps = np.clip(np.nan_to_num(side.scores), 0, 1) * SCORE_BINS
             bins += np.bincount(np.minimum(steps.astype(np.intp), SCORE_BINS - 1), minlength=SCORE_BINS)
         self._box_counts[len(expected), len(actual)] += 1
@@ -82,7 +87,9 @@ class Tally:
         steps = range(1 + sum(side < largest_side for side in SIDE_STEPS))
         return tuple(size_range(step) for step in steps if step not in self._sizes)
 
-    def findings(self, proven: bool, names: Sequence[str]) -> Iterator[Finding]:
+    def findings(
+        self, proven: bool, names: Sequence[str] = (), extras_differ: bool = False
+    ) -> Iterator[Finding]:
         """Yields the gravest one. Excuses are `proven` when a raw head bore them out."""
         counts = self.counts
         if counts.differing_images:
@@ -94,13 +101,13 @@ class Tally:
             yield Finding("boxes-differ", message, SEE_THE_IMAGES)
         elif excess := self.budgets.long_tail():
             yield Finding("boxes-differ", excess, SEE_THE_IMAGES)
-        elif self.bias:
+        elif self.bias and not (extras_differ and self.bias.quantity not in (SCORE, *EDGES)):
             message = f"{describe_bias(self.bias, names)}; rounding has no such direction"
             yield Finding("systematic-drift", message, "see the diagnosis")
         elif excess := self.budgets.too_many_excuses(proven):
             hint = "look for a shifted threshold" if proven else "a reference with a raw head, which can tell"
             yield Finding("too-many-excuses", excess, hint)
-        elif excess := self.budgets.lean():
+        elif excess := self.budgets.lean() or self._stricter_threshold():
             hint = "look for a shifted threshold, or scores that are all a little off"
             yield Finding("excuses-lean", excess, hint)
         elif counts.reference and not counts.matched:
@@ -112,12 +119,27 @@ class Tally:
         drift.score = _extreme(max, drift.score, np.abs(expected.scores - actual.scores))
         drift.box_px = _extreme(max, drift.box_px, np.abs(expected.boxes_xyxy - actual.boxes_xyxy))
 
-    def _observe(self, observed: Observed, detections: Detections) -> None:
+    def _observe(self, observed: Observed, detections: Detections) -> tuple[float, float]:
+        """Returns the image's lowest score and highest overlap."""
         observed.lowest_score = _extreme(min, observed.lowest_score, detections.scores)
-        if len(detections):
-            highest = float(overlap_with_an_earlier_rival(detections, self._judge.spec).max())
-            observed.highest_iou = max(observed.highest_iou or 0, highest)
         observed.most_boxes = max(observed.most_boxes, len(detections))
+        if not len(detections):
+            return 1, 0
+        highest = float(overlap_with_an_earlier_rival(detections, self._judge.spec).max())
+        observed.highest_iou = max(observed.highest_iou or 0, highest)
+        return float(detections.scores.min()), highest
+
+    def _stricter_threshold(self) -> str | None:
+        """Rounding loses some of the boxes near a threshold. A stricter threshold loses them all."""
+        tolerances, (scores, overlaps) = self._judge.tolerances, np.array(self._limits_seen).T
+        lowest, highest = self.candidate.lowest_score or 1, self.candidate.highest_iou or 0
+        images = (scores < lowest - NEAR_SHARE * score_slack(lowest, tolerances)).sum()
+        if images >= FEWEST_BEYOND:
+            return f"it has no score under {lowest:.4g}, and the reference has on {images} images"
+        images = (overlaps > highest + NEAR_SHARE * tolerances.iou).sum()
+        if images >= FEWEST_BEYOND and "iou" not in self._judge.spec.idle_fields():
+            return f"no two of its boxes overlap by over {highest:.3g}, and the reference's do on {images} images"
+        return None
 
 
 def biased_boxes(bias: Bias, names: Sequence[str]) -> str:

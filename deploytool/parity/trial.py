@@ -34,8 +34,6 @@ from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import TOLERANCES, overridden, tolerances_for
 
-# Where the sample's boxes differ, these only show the same fault again.
-ECHOES = ("raw-outputs-differ", "crowd-differs", "size-dependent")
 Truth = HeadOutput | FinalBoxes
 
 
@@ -166,7 +164,8 @@ class Trial:
         findings += [*examined.findings, *accuracy_findings(accuracy)]
         unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or self._judge.spec.nms == "none")
         shown = any(cause.code == "nms-missing" for cause in examined.causes)
-        if unproven and (shown or not self._saw_suppression):
+        crowds = {outcome.probe.status for outcome in examined.probes if outcome.probe.name == "crowd"}
+        if unproven and (shown or not (self._saw_suppression or "passed" in crowds)):
             findings.insert(0, nms_missing(self.candidate.label, certain=shown))
         # When a tail is too long, its images are the worst.
         worst, excused = self._gallery.images(real=True), self._gallery.images(real=False)
@@ -210,7 +209,8 @@ class Trial:
         """Judges the sample as a whole, runs the probes, and looks for the cause of what fails."""
         judge, settings, reference = self._judge, self.claims.settings, self._reference.subject
         names = settings.names or ()
-        differences = list(self.tally.findings(reference.facts.head is not None, names))
+        wrong_extras = list(self._extras.findings())
+        differences = list(self.tally.findings(reference.facts.head is not None, names, bool(wrong_extras)))
 
         split = halves.split_of(self.candidate)
         network = halves.network_of(self.candidate, split)
@@ -227,11 +227,14 @@ class Trial:
         crowd = halves.crowd_outcome(scenes)
         probes = [*self._probe_inputs(preprocess, blank), halves.heads_outcome(heads, names), crowd]
 
-        findings = [*differences, *self._extras.findings()]
-        echoes = ECHOES if findings else ("crowd-differs",) * bool(self.claims.findings)
-        findings += [probe.finding for probe in probes if probe.finding and probe.finding.code not in echoes]
+        findings = [*differences, *wrong_extras]
+        causes: list[Cause] = []
+        # A probe that fails for a fault which is known already adds nothing. The surest come first.
+        for probe in sorted(probes, key=lambda outcome: outcome.probe.name not in ("heads", "crowd")):
+            if probe.finding and not (probe.may_echo and (findings or self.claims.findings)):
+                findings.append(probe.finding)
+                causes += filter(None, [probe.cause])
         findings += [] if differences else self._duplicates()
-        causes = [probe.cause for probe in probes if probe.cause and probe.finding in findings]
         stages: tuple[Stage, ...] = ()
         # Boxes that are lost to a crash, the batch or one path would mislead every theory.
         if not self._crash and not any(cause.code in ("batch-position", "one-path") for cause in causes):

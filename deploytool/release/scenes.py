@@ -18,6 +18,7 @@ FILLED = 0.7  # of a cell's side, by its box
 SHORTEST_SIDE = 4
 OTHER_CLASS_EVERY = 16
 IOU_MARGIN, SCORE_MARGIN = 0.01, 0.01  # the second is a share of the threshold
+RIVALS, OVERHANG_PX = 3, 5
 LOWEST_PROBED_CONF = 5e-4  # under this, the margin is within the error of a runtime's sigmoid
 
 
@@ -90,6 +91,25 @@ def borderline(stage: Stage, spec: Suppression) -> Floats | None:
     classes = np.full(len(boxes), stage.classes[0])
     objects = Detections(np.array(boxes, np.float32), np.array(scores, np.float32), classes)[: stage.anchors]
     return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
+
+
+def class_rivals(stage: Stage, spec: Suppression) -> Floats:
+    """Returns a table with boxes that two classes share, on two anchors and on one, and boxes that stick out.
+
+    It shows whether classes compete, whether an anchor offers several, and whether boxes are clipped.
+    """
+    cells = _apart(3 * RIVALS, stage.size)
+    cells[-RIVALS:, 3] = stage.size[0] + OVERHANG_PX
+    scores = spec.conf + (1 - spec.conf) * np.linspace(0.6, 0.2, len(cells) + 2 * RIVALS)
+    objects = Detections(
+        np.vstack([cells, cells[: 2 * RIVALS]]),
+        scores.astype(np.float32),
+        np.repeat(stage.classes[[0, -1]], [len(cells), 2 * RIVALS]),
+    )[: stage.anchors]
+    places = _anchors_for(objects, stage)
+    shared = np.arange(len(cells) + RIVALS, len(objects))
+    places[shared] = places[shared - len(cells)]
+    return encode(objects, places, stage.head, stage.anchors, stage.size)
 
 
 def _apart(count: int, size: Size) -> Floats:

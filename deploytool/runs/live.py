@@ -15,6 +15,7 @@ from deploytool.graph.strip import sparse_head_in, without_postprocessing
 from deploytool.heads import evidence
 from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
+from deploytool.heads.fitting import Fit
 from deploytool.heads.locality import MISPLACED
 from deploytool.heads.probe import other_sizes
 from deploytool.heads.recognise import Reading
@@ -55,6 +56,9 @@ class Live(Subject):
             caps={name: cap for name, cap in caps.items() if name != "max_det"},
             input_size=detector.size,
             batch_size=detector.batch_size,
+            anchors=Fit(reading.head, surveyed.probed, detector.size).anchors
+            if reading and surveyed.probed
+            else None,
         )
         self.probed_batch = self._largest_batch()
 

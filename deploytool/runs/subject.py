@@ -39,6 +39,7 @@ class Facts(Frozen):
     input_size: tuple[Side, Side]
     batch_size: int
     one_to_one: bool = False  # it is trained to need no NMS
+    anchors: int | None = None  # of a raw head
     caps: dict[str, int] = Field(default_factory=dict)  # `max_per_class` and `max_candidates` in its graph
 
     @property

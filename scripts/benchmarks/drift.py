@@ -1,15 +1,13 @@
 """How far rounding moves the candidates of a YOLOv5 model. The tolerances of `verify` come from this."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 import numpy as np
 import onnx
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-from benchmarks.rounding import rounded_to_half
+from benchmarks.rounding import quantised, rounded_to_half
 from deploytool.boxes.decode import decode_batch
 from deploytool.boxes.geometry import Floats
 from deploytool.compare.closeness import corner_slack, score_slack
@@ -34,34 +32,6 @@ def tensors(images: Path, step: int = 1) -> Iterator[Floats]:
     )
 
 
-def in_int8(model: Path, images: Path) -> onnx.ModelProto:
-    """As TensorRT takes it: the weights and inputs of convolutions, symmetric, scaled by their extremes."""
-    feeds = ({"images": tensor} for tensor in tensors(images, step=8))
-
-    class Reader(CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, Floats] | None:
-            return next(feeds, None)
-
-    layers = [node.name for node in onnx.load(model).graph.node if node.op_type == "Conv"]
-    options = {
-        "ActivationSymmetric": True,
-        "QuantizeBias": False,
-        "OpTypesToExcludeOutputQuantization": ["Conv"],
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "int8.onnx")
-        quantize_static(
-            model,
-            path,
-            Reader(),
-            per_channel=True,
-            activation_type=QuantType.QInt8,
-            nodes_to_quantize=layers,
-            extra_options=options,
-        )
-        return onnx.load(path)
-
-
 @click.command()
 @click.argument("model", type=click.Path(exists=True, path_type=Path))
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
@@ -71,7 +41,7 @@ def main(model: Path, images: Path) -> None:
     others: dict[Precision, Model] = {
         "fp32": torch,
         "fp16": OnnxModel("fp16", rounded_to_half(onnx.load(model))),
-        "int8": OnnxModel("int8", in_int8(model, images)),
+        "int8": OnnxModel("int8", quantised(onnx.load(model), tensors(images, step=8))),
     }
     drifts: dict[Precision, list[Floats]] = {precision: [] for precision in others}
     for tensor in tensors(images):

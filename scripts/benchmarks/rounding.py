@@ -58,7 +58,7 @@ def rounded_to_half(source: onnx.ModelProto, half: int = HALF) -> onnx.ModelProt
         for tensor in node.inputs:
             if isinstance(tensor, gs.Constant) and tensor.dtype == np.float32:
                 tensor.values = tensor.values.clip(-65504, 65504).astype(dtype).astype(np.float32)
-        (output,), exact = node.outputs, gs.Variable(f"{node.outputs[0].name}/exact")
+        (output,), exact = node.outputs, gs.Variable(builder.fresh_name("exact"))
         node.outputs = [exact]
         through_half(Value(builder, exact, np.dtype(np.float32)), half).tensor.inputs[0].outputs = [output]
     return as_part_of_the_network(source, graph)
@@ -66,8 +66,9 @@ def rounded_to_half(source: onnx.ModelProto, half: int = HALF) -> onnx.ModelProt
 
 def as_part_of_the_network(source: onnx.ModelProto, graph: gs.Graph) -> onnx.ModelProto:
     """The builder's names would mark the new nodes as post-processing."""
+    prefix = f"network{len(graph.nodes)}/"  # another each time, so that changes can be stacked
     for part in (*graph.nodes, *graph.tensors().values()):
-        part.name = part.name.replace("deploytool/", "network/")
+        part.name = part.name.replace("deploytool/", prefix)
     return export_like(source, graph.toposort())
 
 

@@ -9,6 +9,7 @@ from deploytool.compare.bias import EDGES, SCORE, Bias
 from deploytool.parity.diagnosis.outputs import PIXELS
 from deploytool.parity.results import Cause
 from deploytool.parity.tally import biased_boxes
+from deploytool.spec.tolerances import Tolerances
 
 LEFT_OVER = 0.5  # of the error, after the change is undone
 SIMPLER_WINS_BY = 1.5
@@ -16,21 +17,21 @@ SIMPLER_WINS_BY = 1.5
 Fit = tuple[Cause, Floats]  # with the errors that it leaves
 
 
-def bias_cause(bias: Bias, names: Sequence[str]) -> Cause | None:
-    """Returns None if no simple change accounts for most of the error."""
+def bias_cause(bias: Bias, names: Sequence[str], tolerances: Tolerances) -> Cause | None:
+    """Returns None if no simple change accounts for most of the error, and leaves only rounding."""
     boxes = biased_boxes(bias, names)
     if bias.quantity == SCORE:
-        errors = bias.actual.scores - bias.expected.scores
+        errors, rounding = bias.actual.scores - bias.expected.scores, tolerances.score
         fits = list(_score_fits(bias.expected.scores, bias.actual.scores, boxes))
     elif bias.quantity in EDGES:
-        errors = bias.actual.boxes_xyxy - bias.expected.boxes_xyxy
+        errors, rounding = bias.actual.boxes_xyxy - bias.expected.boxes_xyxy, tolerances.box_px
         fits = list(_box_fits(bias.expected.boxes_xyxy, bias.actual.boxes_xyxy, boxes))
     else:
         message = f"the {bias.quantity} of its {boxes} is off by {bias.median:+.2g} px"
         return Cause("extras-offset", message, "decode them as the reference does", bias.median)
     left = [_typical(remainder) for _, remainder in fits]
     for (cause, _), error in zip(fits, left, strict=True):
-        if error <= min(SIMPLER_WINS_BY * min(left), LEFT_OVER * _typical(errors)):
+        if error <= min(SIMPLER_WINS_BY * min(left), LEFT_OVER * _typical(errors), rounding):
             return cause
     return None
 

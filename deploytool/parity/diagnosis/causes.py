@@ -9,7 +9,7 @@ import numpy as np
 from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.graph import audit
-from deploytool.parity.claims import Claims, caps_below_expected
+from deploytool.parity.claims import Claims
 from deploytool.parity.diagnosis.biases import bias_cause
 from deploytool.parity.diagnosis.outputs import output_theories
 from deploytool.parity.diagnosis.residue import describe, network_drift
@@ -26,7 +26,7 @@ from deploytool.spec.tolerances import Tolerances
 
 LEAST_SHARE = 0.4  # of the differences that a theory must explain
 LEFTOVER_SHARE = 0.1  # that may stay unexplained without a word
-FEWEST_FOR_A_SEARCH = 8  # boxes, for a value that is the best of many
+FEWEST_FOR_A_SEARCH = 6  # boxes, for a value that is the best of many
 SIMPLER_WINS_BY = 1.15  # a later, less plain theory must explain this much more
 MOST_SETTINGS = 2
 
@@ -102,10 +102,7 @@ class _Inquiry:
         self._bias_explains_all = False
         candidate = evidence.candidate
         shown = {name: candidate.in_graph[name] for name in audit.differences(candidate.in_graph, judge.spec)}
-        shown |= {
-            cap: candidate.caps[cap] for cap, _ in caps_below_expected(evidence.claims.settings, candidate)
-        }
-        for name, value in shown.items():
+        for name, value in {**shown, **evidence.claims.low_caps}.items():
             self._accept(self._suspects().in_the_graph(name, value))
 
     def try_theories(self) -> None:
@@ -115,7 +112,9 @@ class _Inquiry:
         # A class, a score and a box can each be wrong, but then no pairs are left to learn from.
         theories = output_theories(self.cases, self.judge, evidence.candidate.input_size)
         bias, names = self._tally.bias, evidence.claims.settings.names or ()
-        biased = bias_cause(bias, names) if bias else None
+        biased = bias_cause(bias, names, tolerances) if bias else None
+        biased = biased if biased and self._fits_the_heads(biased) else None
+        theories = (theory for theory in theories if self._fits_the_heads(theory.cause))
         in_part = bool(bias and (bias.group or bias.class_index is not None))
         theory = _best(theories, self.cases, tolerances)
         # Most of a bias can be within the tolerances, where no theory sees it.
@@ -139,6 +138,13 @@ class _Inquiry:
         return count_unmatched(self.cases, self.judge.tolerances) > left and (
             sum(image.real + image.tail for image in judged) > max(left, FEWEST_EXPLAINED - 1)
         )
+
+    def _fits_the_heads(self, cause: Cause) -> bool:
+        """A change of the boxes cannot be all the fault of a network whose scores differ, nor the reverse."""
+        heads = self._evidence.heads
+        if heads and cause.code.startswith("box-"):
+            return not heads.classes
+        return not (heads and heads.parts and cause.code == "scores-changed")
 
     def _is_slight(self) -> bool:
         return self._tally.counts.matched > self._tally.counts.reference / 2

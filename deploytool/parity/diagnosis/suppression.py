@@ -44,12 +44,7 @@ class Suspects:
         """The plainest first, since the first of equally good ones wins."""
         spec, seen = self._spec, self._seen
         yield from self._score_thresholds()
-        if 0 < seen.most_boxes < spec.max_det or seen.most_boxes > spec.max_det:
-            message = f"it returns at most {seen.most_boxes} boxes an image, not {spec.max_det}"
-            yield self._with("max-det", message, max_det=seen.most_boxes)
-        by_class = [np.unique_counts(case.actual.classes).counts.max(initial=0) for case in self._cases]
-        if 0 < (per_class := int(max(by_class))) < spec.max_det:
-            yield self._cap_per_class(per_class)
+        yield from self._caps()
         yield from self._switches()
         if spec.nms != "none" and (seen.highest_iou or 0) > SURE_DUPLICATE:
             yield self._with("nms-missing", "nothing suppresses its boxes", nms="none")
@@ -73,11 +68,25 @@ class Suspects:
         """Returns the theory that the setting has the value that the graph shows."""
         if name == "max_per_class":
             return self._cap_per_class(value)
-        message = f"its graph has {flag(name)} {value}, not {getattr(self._spec, name)}"
+        spoken = {"conf": "score threshold", "iou": "IoU threshold"}.get(name, flag(name))
+        message = f"its {spoken} is {value}, not {getattr(self._spec, name)}"
         code = (
             ("agnostic" if value else "per-class") if name == "agnostic" else CODES.get(name, "other-method")
         )
         return self._with(code, message, **{name: value})
+
+    def _caps(self) -> Iterator[Theory]:
+        """One image has the most boxes in any case. Only a count that several reach can be a cap."""
+        most, expected = self._seen.most_boxes, self._spec.max_det
+        if most > expected or (
+            0 < most < expected and sum(len(case.actual) == most for case in self._cases) > 1
+        ):
+            yield self._with(
+                "max-det", f"it returns at most {most} boxes an image, not {expected}", max_det=most
+            )
+        by_class = np.concatenate([np.unique_counts(case.actual.classes).counts for case in self._cases])
+        if 0 < (most := int(by_class.max(initial=0))) < expected and (by_class == most).sum() > 1:
+            yield self._cap_per_class(most)
 
     def _cap_per_class(self, cap: int) -> Theory:
         def capped(head: Anchors) -> Detections:

@@ -1,0 +1,1 @@
+"""How often `verify` is wrong: false alarms on honest models, and passes of planted faults."""
