@@ -1,5 +1,7 @@
 """Matching, and which differences rounding can excuse."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,7 +19,7 @@ from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES
 from tests.heads import head_of, lay_out, raw_heads, single, specs
 
-FP16 = TOLERANCES["fp16"]
+FP16 = replace(TOLERANCES["fp16"], tail_share=0)  # test_drift.py has the tail
 FAR = (200, 200, 300, 300, 0.9, 1)
 
 
@@ -155,10 +157,10 @@ def test_two_anchors_on_one_object_are_not_confused():
 
 @pytest.mark.parametrize(("share", "findings"), [(0.01, []), (0, ["too-many-excuses"])])
 def test_a_few_boxes_are_excused_unless_none_may_be(share, findings):
-    spec = Suppression()
-    tally = Tally(spec)
-    tally.add(Judge(spec, FP16)(detections(FAR, (0, 0, 50, 50, 0.255, 0)), detections(FAR), None))
-    assert [finding.code for finding in tally.findings(share, proven=False)] == findings
+    judge = Judge(Suppression(), replace(FP16, excused_share=share))
+    tally = Tally(judge, (320, 320))
+    tally.add(judge(detections(FAR, (0, 0, 50, 50, 0.255, 0)), detections(FAR), None))
+    assert [finding.code for finding in tally.findings(proven=False)] == findings
 
 
 def test_rows_of_an_image_beyond_the_batch_have_a_cause():

@@ -1,6 +1,7 @@
 """The command as a process: signals, full disks, crashes, rivals, and input past the limits."""
 
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 
+import deploytool
 from tests.builders import contract_of, edited, parsed, with_metadata
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they rely on Linux's signals and limits")
@@ -145,3 +147,12 @@ def test_input_past_the_limits_is_refused_in_little_memory(raw, exported, scenes
     )
     for report, (_, phrase) in zip(reports, cases, strict=True):
         assert (report[-1] in "23", phrase in report) == (True, True), report
+
+
+def test_an_error_comes_back_whole_from_another_process():
+    error = pickle.loads(pickle.dumps(deploytool.InputError("what", "why", hint="how")))
+    assert (type(error), error.details, str(error)) == (
+        deploytool.InputError,
+        ("why",),
+        "what\n  why\n  try: how",
+    )

@@ -20,9 +20,11 @@ CONFIDENT = 0.25
 FAINT_FACTOR = 3  # rounding biases the logits of the background further than those of objects
 # Rounded weights are the same in every image. They bias all boxes by a part of the noise of one, and the
 # boxes of a class, size or region by more.
-NOISE_OVERALL, NOISE_IN_A_GROUP = 0.5, 1.5
-SIGMAS = 3  # of the confidence bound on a median, which takes SIGMAS ** 2 images
+NOISE_OVERALL, NOISE_IN_A_GROUP = 0.5, 0.7
+SIGMAS_OVERALL, SIGMAS_IN_A_GROUP = 2, 3  # of the confidence bound on a median; the groups are many
+ENOUGH_IMAGES = 9  # with fewer, the limits widen in proportion
 FEWEST_BOXES, FEWEST_IMAGES = 5, 4  # of a group; the tail could fill a smaller one
+OVERALL_WINS_BY = 1.25  # a bias of all boxes is the plainer story
 SIDE_STEPS = (16, 32, 64, 128, 256)
 REGIONS = tuple(
     f"{down} {across}".strip() or "centre"
@@ -58,67 +60,66 @@ class BiasTally:
             self._pairs.append((replace(expected, extras={}), replace(actual, extras={})))
 
     def strongest(self) -> Bias | None:
-        """Returns the bias that is furthest beyond its limit, in the widest group that shows it."""
-        if not self._pairs:
-            return None
+        """Returns the bias that holds the most error, which is the one that describes the fault best."""
+        return max(self._biases(), key=lambda pair: pair[0], default=(0, None))[1]
+
+    def _biases(self) -> Iterator[tuple[float, Bias]]:
+        """Yields each group's bias that is beyond its limit, after the error that it holds in all."""
+        quantities = [name for name in self._errors[0] if self._floor(name)] if self._errors else []
+        if not quantities:
+            return
         expected, actual = (Detections.joined(side) for side in zip(*self._pairs, strict=True))
         image = np.repeat(np.arange(len(self._pairs)), [len(side) for side, _ in self._pairs])
-        names = [name for name in self._errors[0] if self._floor(name) is not None]
-        if not names:
-            return None
-        errors = np.nan_to_num(
-            np.stack([np.concatenate([of[name] for of in self._errors]) for name in names], 1)
-        )
-        floors = np.array([self._floor(name) for name in names], np.float32)
+        columns = [np.concatenate([errors[name] for errors in self._errors]) for name in quantities]
+        errors = np.nan_to_num(np.stack(columns, 1))
         # A logit's error moves a high score by a smaller share than a low one.
-        weighted = errors / np.where(np.array(names) == SCORE, 1.1 - expected.scores.clip(0, 1)[:, None], 1)
+        is_score = np.array(quantities) == SCORE
+        weighted = errors / np.where(is_score, 1.1 - expected.scores.clip(0, 1)[:, None], 1)
 
-        best: tuple[float, Bias] | None = None
         confident = expected.scores > CONFIDENT
         for band, factor in ((confident, 1), (~confident, FAINT_FACTOR)):
-            if not band.any():
+            if band.sum() < FEWEST_BOXES:
                 continue
             noise = _spread(weighted[band])
+            floors = factor * np.array([self._floor(name) for name in quantities], np.float32)
             for phrase, class_index, members in self._groups(expected):
-                rows = np.flatnonzero(members & band)
-                overall = not phrase and class_index is None
-                if len(rows) < FEWEST_BOXES or not (overall or len(set(image[rows])) >= FEWEST_IMAGES):
+                rows, overall = np.flatnonzero(members & band), not phrase and class_index is None
+                images = len(run_starts(image[rows]))
+                if len(rows) < FEWEST_BOXES or not (overall or images >= FEWEST_IMAGES):
                     continue
-                share = NOISE_OVERALL if overall else NOISE_IN_A_GROUP
-                bound, images = _least_median(weighted[rows], image[rows])
-                limit = factor * floors * max(1, SIGMAS**2 / images)
-                if not (bound > limit).any():
-                    continue
-                limit += share * np.maximum(noise, _spread(weighted[rows])) * max(1, SIGMAS**2 / images)
-                column = int((bound / limit).argmax())
-                # The group that holds the most biased boxes describes the fault best.
-                median = float(np.median(errors[rows, column]))
-                weight = len(rows) * abs(median) / floors[column] / factor * (1.25 if overall else 1)
-                if bound[column] > limit[column] and (best is None or weight > best[0]):
+                share, sigmas = (
+                    (NOISE_OVERALL, SIGMAS_OVERALL) if overall else (NOISE_IN_A_GROUP, SIGMAS_IN_A_GROUP)
+                )
+                limits = floors + share * np.maximum(noise, _spread(weighted[rows]))
+                excess = (
+                    _least_median(weighted[rows], image[rows], sigmas)
+                    / limits
+                    / max(1, ENOUGH_IMAGES / images)
+                )
+                if excess[column := int(excess.argmax())] > 1:
+                    median = float(np.median(errors[rows, column]))
                     bias = Bias(
-                        names[column], median, phrase, class_index, images, expected[rows], actual[rows]
+                        quantities[column], median, phrase, class_index, images, expected[rows], actual[rows]
                     )
-                    best = weight, bias
-        return best[1] if best else None
+                    yield len(rows) * abs(median) / floors[column] * (OVERALL_WINS_BY if overall else 1), bias
 
     def _floor(self, quantity: str) -> float | None:
         return self._tolerances.score_bias if quantity == SCORE else self._tolerances.box_bias_px
 
     def _groups(self, boxes: Detections) -> Iterator[tuple[str, int | None, Mask]]:
+        """Yields for each group its phrase, its class if it is one, and its members."""
         yield "", None, np.ones(len(boxes), np.bool_)
         for class_index in np.unique(boxes.classes).tolist():
             yield "", class_index, boxes.classes == class_index
         size = size_steps(boxes.boxes_xyxy)
         for step in range(len(SIDE_STEPS) + 1):
             yield f"of {size_range(step)}", None, size == step
-        place = centres(boxes.boxes_xyxy) / self._input_size[::-1]
-        for name, half in zip(
-            ("left", "top", "right", "bottom"), np.vstack([place.T < 0.5, place.T >= 0.5]), strict=True
-        ):
+        x, y = np.nan_to_num(centres(boxes.boxes_xyxy) / self._input_size[::-1]).T
+        for name, half in {"left": x < 0.5, "right": x >= 0.5, "top": y < 0.5, "bottom": y >= 0.5}.items():
             yield f"in the {name} half", None, half
-        across, down = np.clip(place * 3, 0, 2).astype(np.intp).T
+        column, row = np.clip([3 * x, 3 * y], 0, 2).astype(np.intp)
         for index, region in enumerate(REGIONS):
-            yield f"at the {region}", None, down * 3 + across == index
+            yield f"at the {region}", None, 3 * row + column == index
 
 
 def size_steps(boxes_xyxy: Floats) -> Indices:
@@ -148,12 +149,16 @@ def _signed_errors(expected: Detections, actual: Detections) -> dict[str, Floats
 
 
 def _spread(errors: Floats) -> Floats:
-    """Returns each column's standard deviation, estimated so that the tail does not count."""
-    return np.asarray(1.48 * np.median(np.abs(errors - np.median(errors, axis=0)), axis=0))
+    """Returns each column's standard deviation, which neither the tail nor a bias of many rows inflates.
+
+    For normal errors, a quarter of the distances between two rows are under 0.45 standard deviations.
+    """
+    distances = np.abs(errors - np.roll(errors, len(errors) // 2, axis=0))
+    return np.asarray(np.quantile(distances, 0.25, axis=0) / 0.45)
 
 
-def _least_median(errors: Floats, image: Indices) -> tuple[Floats, int]:
-    """Returns how far from 0 each column's median is at least, and on how many images.
+def _least_median(errors: Floats, image: Indices, sigmas: float) -> Floats:
+    """Returns how far from 0 each column's median is at least.
 
     The boxes of one image are not independent, so an image has one vote, which is its median.
     """
@@ -161,5 +166,5 @@ def _least_median(errors: Floats, image: Indices) -> tuple[Floats, int]:
     ends = np.append(starts[1:], len(image))
     ranked = np.stack([column[np.lexsort([column, image])] for column in errors.T], 1)
     votes = np.sort((ranked[(starts + ends - 1) // 2] + ranked[(starts + ends) // 2]) / 2, axis=0)
-    rank = max(0, math.floor((len(votes) - SIGMAS * math.sqrt(len(votes))) / 2))
-    return np.maximum(votes[rank], -votes[-1 - rank]), len(votes)
+    rank = max(0, math.floor((len(votes) - sigmas * math.sqrt(len(votes))) / 2))
+    return np.asarray(np.maximum(votes[rank], -votes[-1 - rank]))

@@ -138,7 +138,9 @@ class Tally:
             return f"it has no score under {lowest:.4g}, and the reference has on {images} images"
         images = (overlaps > highest + NEAR_SHARE * tolerances.iou).sum()
         if images >= FEWEST_BEYOND and "iou" not in self._judge.spec.idle_fields():
-            return f"no two of its boxes overlap by over {highest:.3g}, and the reference's do on {images} images"
+            return (
+                f"its boxes overlap by at most {highest:.3g}, and the reference's by more on {images} images"
+            )
         return None
 
 

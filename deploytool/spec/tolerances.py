@@ -85,7 +85,7 @@ TOLERANCES: dict[Precision, Tolerances] = {
         score_ceiling=5,
         box_ceiling=3,
         faint_score=0.1,
-        score_bias=0.003,
+        score_bias=0.002,
         box_bias_px=0.15,
         logit=0.3,
     ),

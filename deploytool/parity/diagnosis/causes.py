@@ -116,7 +116,7 @@ class _Inquiry:
         biased = biased if biased and self._fits_the_heads(biased) else None
         theories = (theory for theory in theories if self._fits_the_heads(theory.cause))
         in_part = bool(bias and (bias.group or bias.class_index is not None))
-        theory = _best(theories, self.cases, tolerances)
+        theory = best_theory(theories, self.cases, tolerances)
         # Most of a bias can be within the tolerances, where no theory sees it.
         if biased and (
             not theory or (biased.code != theory.cause.code and not in_part and self._is_slight())
@@ -126,7 +126,9 @@ class _Inquiry:
         elif theory:
             self._accept(theory)
         for _ in range(MOST_SETTINGS if tuple(evidence.stages) != ("network",) else 0):
-            if not self.unexplained() or not (theory := _best(self._suspects(), self.cases, tolerances)):
+            if not self.unexplained() or not (
+                theory := best_theory(self._suspects(), self.cases, tolerances)
+            ):
                 break
             self._accept(theory)
 
@@ -194,7 +196,7 @@ def other_head(reference: Facts, contract: Contract | None) -> list[Cause]:
     ]
 
 
-def _best(theories: Iterable[Theory], cases: Sequence[Case], tolerances: Tolerances) -> Theory | None:
+def best_theory(theories: Iterable[Theory], cases: Sequence[Case], tolerances: Tolerances) -> Theory | None:
     """Returns the plainest theory that mends enough boxes, and more than chance could among the flips."""
     before = unmatched(cases, tolerances)
     flips = np.minimum([case.excused for case in cases], before.sum(1))

@@ -76,16 +76,16 @@ class Suspects:
         return self._with(code, message, **{name: value})
 
     def _caps(self) -> Iterator[Theory]:
-        """One image has the most boxes in any case. Only a count that several reach can be a cap."""
+        """Some photo has the most boxes in any case, so only a count that several reach can be a cap."""
+        fewest = 1 if self._cases[0].file is None else 2
         most, expected = self._seen.most_boxes, self._spec.max_det
-        if most > expected or (
-            0 < most < expected and sum(len(case.actual) == most for case in self._cases) > 1
-        ):
+        reached = sum(len(case.actual) == most for case in self._cases)
+        if most > expected or (0 < most < expected and reached >= fewest):
             yield self._with(
                 "max-det", f"it returns at most {most} boxes an image, not {expected}", max_det=most
             )
         by_class = np.concatenate([np.unique_counts(case.actual.classes).counts for case in self._cases])
-        if 0 < (most := int(by_class.max(initial=0))) < expected and (by_class == most).sum() > 1:
+        if 0 < (most := int(by_class.max(initial=0))) < expected and (by_class == most).sum() >= fewest:
             yield self._cap_per_class(most)
 
     def _cap_per_class(self, cap: int) -> Theory:
