@@ -21,9 +21,9 @@ class Outcome:
     may_echo: bool = False  # any fault that changes the sample's boxes could fail this probe too
 
 
-def describe_fault(judged: Judgement, may_drift: bool = False) -> str | None:
-    """Says how one image's boxes are wrong. Unless they `may_drift`, so is a tail of most of them."""
-    if not judged.real and (may_drift or judged.tail <= FEWEST_EXCUSES + len(judged.expected) / 2):
+def describe_fault(judged: Judgement) -> str | None:
+    """Says how one image's boxes are wrong. A tail that holds most of them is a fault too."""
+    if not judged.real and judged.tail <= FEWEST_EXCUSES + len(judged.expected) / 2:
         return None
     missing, extra, changed = map(sum, zip(judged.count("real"), judged.count("tail"), strict=True))
     return f"has {missing} boxes missing, {extra} extra and {changed} changed"
@@ -39,8 +39,10 @@ class ProbeJudge:
     known_defects: Container[str]  # which are reported already
 
     def blank(self, output: Output, truth: Output) -> Outcome:
-        # Every anchor of a blank image sees the same, so they all drift together.
-        if (fault := self._fault(output, truth, may_drift=True)) is None:
+        # Every pixel is rounded alike, so errors add up, and boxes that a network sees there are unsteady.
+        imagines = not isinstance(truth, Crash) and len(self.reference.read(truth)[0]) > 0
+        unsteady = imagines and self.judge.tolerances.tail_share > 0
+        if (fault := self._fault(output, None if unsteady else truth)) is None:
             return Outcome(Probe("blank", "passed", "a blank image"))
         hint = "let the post-processing take an empty list of boxes, or export it with deploytool"
         return Outcome(
@@ -112,7 +114,7 @@ class ProbeJudge:
             Cause("one-path", f"the {name} branch of its head is wrong, and the other is right", hint),
         )
 
-    def _fault(self, output: Output, truth: Output | None, may_drift: bool = False) -> str | None:
+    def _fault(self, output: Output, truth: Output | None) -> str | None:
         if isinstance(output, Crash):
             return f"crashes: {output.message}"
         for defect in output.defects() if isinstance(output, FinalBoxes) else ():
@@ -121,4 +123,4 @@ class ProbeJudge:
         if truth is None or isinstance(truth, Crash):
             return None
         expected, anchors = self.reference.read(truth)
-        return describe_fault(self.judge(expected, self.boxes_of(output), anchors), may_drift)
+        return describe_fault(self.judge(expected, self.boxes_of(output), anchors))
