@@ -15,6 +15,7 @@ from deploytool.graph.strip import sparse_head_in
 from deploytool.heads.families import FAMILIES, YOLOV8
 from deploytool.heads.probe import choose_shape, photo_like
 from deploytool.parity.cutting import split_at_head
+from deploytool.release import scenes as made_up
 from deploytool.release.scenes import Stage, borderline, crowd
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import Head
@@ -65,8 +66,8 @@ def test_our_exports_split_and_give_the_references_boxes(raw, tmp_path, options)
     done = deploytool.export(raw, tmp_path / "m.onnx", **options)
     parts, spec = split(done.path), done.contract.suppression
     assert has_the_head_of(raw, parts)
-    assert agrees(parts.run_crowd(spec), spec)
-    assert agrees(parts.run_borderline(spec), spec)
+    assert agrees(parts.run_scene(made_up.crowd, spec), spec)
+    assert agrees(parts.run_scene(made_up.borderline, spec), spec)
 
 
 def test_a_node_added_after_export_is_part_of_the_post_processing(exported, tmp_path):
@@ -74,14 +75,14 @@ def test_a_node_added_after_export_is_part_of_the_post_processing(exported, tmp_
         next(node for node in model.graph.node if "det_boxes" in node.output).output[0] = "before"
         model.graph.node.append(onnx.helper.make_node("Add", ["before", "before"], ["det_boxes"]))
 
-    anchors, final = split(edited(exported, tmp_path / "m.onnx", doubled)).run_crowd(SPEC)
+    anchors, final = split(edited(exported, tmp_path / "m.onnx", doubled)).run_scene(made_up.crowd, SPEC)
     assert np.array_equal(final.detections.boxes_xyxy, 2 * postprocess(anchors, SPEC).boxes_xyxy)
 
 
 def test_an_export_without_its_names_is_cut_by_proof(raw, exported, tmp_path):
     parts = split(edited(exported, tmp_path / "m.onnx", anonymous))
     assert has_the_head_of(raw, parts)
-    assert agrees(parts.run_crowd(SPEC), SPEC)
+    assert agrees(parts.run_scene(made_up.crowd, SPEC), SPEC)
 
 
 def test_a_head_that_the_contract_misdescribes_is_cut_by_proof(exported, tmp_path):
@@ -95,7 +96,7 @@ def test_a_sparse_head_is_cut_in_its_dense_branch(data, tmp_path):
     assert sparse_head_in(onnx.load(path)) is not None
     parts = split(path)
     assert sparse_head_in(parts.network.proto) is None
-    assert agrees(parts.run_crowd(SPEC), SPEC)
+    assert agrees(parts.run_scene(made_up.crowd, SPEC), SPEC)
 
 
 def test_weights_in_another_file_stay_there(raw, exported, tmp_path, monkeypatch):
@@ -105,14 +106,14 @@ def test_weights_in_another_file_stay_there(raw, exported, tmp_path, monkeypatch
     parts = split(tmp_path / "m.onnx")
     assert any(tensor.external_data for tensor in parts.network.proto.graph.initializer)
     assert has_the_head_of(raw, parts)
-    assert agrees(parts.run_crowd(SPEC), SPEC)
+    assert agrees(parts.run_scene(made_up.crowd, SPEC), SPEC)
 
 
 @pytest.mark.parametrize(("candidates", "same"), [(1344, True), (1300, False), (4, False)])
 def test_the_crowd_shows_a_foreign_cap_on_candidates(raw, candidates, same):
     text = f"{among_the_best('top, chosen = TopK(most, k)')} {best_class()}"
     parts = split(after_the_detector(raw, text, k=[candidates]))
-    assert agrees(parts.run_crowd(FOREIGN_SPEC), FOREIGN_SPEC) == same
+    assert agrees(parts.run_scene(made_up.crowd, FOREIGN_SPEC), FOREIGN_SPEC) == same
 
 
 ROWS_BY_CLASS = """places = Gather <axis = 1> (kept, i02)  numbers = Cast <to = 1> (kept)
@@ -126,12 +127,12 @@ def test_the_crowd_shows_a_foreign_cap_per_class(raw, cap):
     parts = split(
         after_the_detector(raw, f"{V8} {per_class(limits=', k, iou, conf')} {ROWS_BY_CLASS}", k=[cap])
     )
-    assert np.bincount(parts.run_crowd(FOREIGN_SPEC)[1].detections.classes).max() == cap
+    assert np.bincount(parts.run_scene(made_up.crowd, FOREIGN_SPEC)[1].detections.classes).max() == cap
 
 
 def test_a_tail_without_a_threshold_gives_little_background(raw):
     parts = split(after_the_detector(raw, f"{V8} {best_class(limits=', all, iou')}"))
-    assert (parts.run_borderline(FOREIGN_SPEC)[1].detections.scores == 0).sum() <= 1
+    assert (parts.run_scene(made_up.borderline, FOREIGN_SPEC)[1].detections.scores == 0).sum() <= 1
 
 
 def test_scores_are_taken_from_before_their_mask(raw):

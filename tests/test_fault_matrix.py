@@ -44,7 +44,7 @@ def bench_of(request, tmp_path_factory):
         folder = tmp_path_factory.mktemp("bench")
         if detector == "bundled":
             raw = request.getfixturevalue("raw")
-            write_scenes(folder, count=36, seed=3)
+            write_scenes(folder, count=48, seed=3)
         else:
             data = request.getfixturevalue("data")
             raw = data / "models" / detector

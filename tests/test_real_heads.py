@@ -173,6 +173,6 @@ def test_the_images_show_which_preprocessing_yolox_takes(data, model, given, dou
 
 def test_boxes_that_a_network_sees_in_a_blank_image_are_no_false_alarm(cli, data, tmp_path):
     source, out = data / "models" / "fastestdet" / "FastestDet.onnx", tmp_path / "out.onnx"
-    options = ["--config", ROOT / "docs" / "fastestdet.toml", "--conf", 0.01]
+    options = ["--config", FASTESTDET, "--conf", 0.01]
     assert cli("export", source, "-o", out, "--precision", "fp16", *options).status == 0
     assert cli("verify", source, out, "--images", data / "coco" / "00000000[0-3]*.jpg", *options).status == 0

@@ -11,7 +11,7 @@ from deploytool.data.batches import stream
 from deploytool.data.images import find_images
 from deploytool.spec.preprocess import PRESETS
 from tests import faults
-from tests.builders import FACTORY, WEIGHTS, Then, edited, to_onnx, without_metadata
+from tests.builders import FACTORY, WEIGHTS, Then, edited, to_onnx, with_metadata, without_metadata
 from tests.test_gate import outcome
 
 
@@ -138,7 +138,7 @@ def any_size(tmp_path_factory):
     [
         (faults.planted(), set()),
         (faults.planted(head=lambda head: head.reshape([1, 7, 1344])), {"size-dependent"}),
-        (faults.valid_rows("boxes", lambda boxes: boxes.minimum(300)), {"size-dependent"}),
+        (faults.valid_rows("boxes", lambda boxes: boxes.minimum(640)), {"size-dependent"}),
     ],
     ids=["honest", "a baked grid", "a baked clip"],
 )
@@ -147,7 +147,7 @@ def test_a_free_size_is_tried_at_other_sizes(any_size, scenes, plant, fault, fin
     (comparison,) = deploytool.verify(any_size, model, scenes, input_shape=[256]).comparisons
     assert {finding.code for finding in comparison.findings} == findings
     (probe,) = (probe for probe in comparison.probes if probe.name == "sizes")
-    assert findings or probe.detail == "192x192, 192x384, 384x384"
+    assert findings or probe.detail == "192x192, 192x384, 768x768"
 
 
 def test_a_recording_holds_a_crash_at_another_size(raw, any_size, scenes, plant, tmp_path):
@@ -238,3 +238,34 @@ def test_export_holds_a_conversion_to_the_same_comparison(cli, factory, phrase, 
     head = {"faint_scores": "yolov8", "one_box": "detr"}[factory]
     flags = ["-o", tmp_path / "out.onnx", "--input-shape", 256, "--head", head]
     assert cli("export", f"{tmp_path / 'bad.py'}:{factory}", *flags).refused(phrase, status=1)
+
+
+def test_a_pinned_iou_does_not_accept_duplicates_that_another_setting_keeps(raw, scenes, tmp_path):
+    model = deploytool.export(raw, tmp_path / "m.onnx", small_box=1000, small_box_iou=0.99).path
+    assert outcome(raw, model, scenes, iou=0.45)[0] == {"mostly-duplicates"}
+
+
+def large(boxes, **_):
+    return boxes.pick(2, axis=2) - boxes.pick(0, axis=2) > 128
+
+
+def test_the_post_processing_is_tried_on_sizes_that_the_sample_lacks(raw, scenes, plant):
+    model = plant(faults.some_rows("boxes", large, lambda boxes: boxes + 40))
+    assert outcome(raw, model, scenes)[0] == {"crowd-differs"}
+
+
+def test_the_post_processing_is_tried_on_every_class(scenes, plant, tmp_path):
+    many = to_onnx(
+        Then(lambda head: torch.cat([head, *[head[:, 4:] * 0.01] * 20], 1)), tmp_path / "many.onnx"
+    )
+    contract = deploytool.export(many, tmp_path / "m.onnx", head="yolov8").contract
+    fault = faults.some_rows("classes", lambda classes, **_: classes.equals(41), lambda classes: classes - 1)
+    model = faults.write(fault, onnx.load(many), contract, contract.suppression, tmp_path / "m.onnx")
+    assert outcome(many, model, scenes, head="yolov8")[0] == {"crowd-differs"}
+
+
+def test_what_the_reference_s_own_post_processing_does_too_is_no_fault(raw, scenes, plant, tmp_path):
+    model = plant(faults.valid_rows("boxes", lambda boxes: boxes.apply("Round")))
+    twin = edited(model, tmp_path / "twin.onnx", with_metadata(note="another file"))
+    (comparison,) = deploytool.verify(twin, model, scenes).comparisons
+    assert (comparison.findings, comparison.probes[-1].status) == ((), "inconclusive")

@@ -12,11 +12,11 @@ from deploytool.spec.suppression import Suppression
 TWIN_IOU, TWIN_SHARE, FEW_TWINS = 0.7, 0.3, 2
 
 
-def count_twins(found: Detections) -> Counter[bool]:
+def count_twins(found: Detections, overlap: float = TWIN_IOU) -> Counter[bool]:
     """Of the boxes above the usual threshold, which all but lie on a better one of their class."""
     usual = Suppression()
     return Counter(
-        (overlap_with_an_earlier_rival(found[found.scores > usual.conf].ranked(), usual) > TWIN_IOU).tolist()
+        (overlap_with_an_earlier_rival(found[found.scores > usual.conf].ranked(), usual) > overlap).tolist()
     )
 
 
@@ -27,9 +27,9 @@ def too_many_twins(twins: int, boxes: int) -> str | None:
     return f"it should need no NMS, but {twins} of its {boxes} boxes lie on a better one of their class"
 
 
-def mostly_twins(twins: int, boxes: int) -> str | None:
-    """No NMS at a usual threshold leaves any."""
-    if twins <= max(FEW_TWINS, boxes / 2):
+def mostly_twins(twins: int, boxes: int, soft: bool) -> str | None:
+    """Hard NMS at a usual threshold leaves none. Soft-NMS leaves some, with lower scores."""
+    if twins <= max(FEW_TWINS, (0.5 if soft else 0.4) * boxes):
         return None
     return f"{twins} of its {boxes} boxes lie on a better one of their class, by an IoU of over {TWIN_IOU}"
 

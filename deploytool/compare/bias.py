@@ -64,7 +64,7 @@ class BiasTally:
         return max(self._biases(), key=lambda pair: pair[0], default=(0, None))[1]
 
     def _biases(self) -> Iterator[tuple[float, Bias]]:
-        """Yields each group's bias that is beyond its limit, after the error that it holds in all."""
+        """Yields each group's bias that is beyond its limit, after the squared error that it holds in all."""
         quantities = [name for name in self._errors[0] if self._floor(name)] if self._errors else []
         if not quantities:
             return
@@ -101,7 +101,8 @@ class BiasTally:
                     bias = Bias(
                         quantities[column], median, phrase, class_index, images, expected[rows], actual[rows]
                     )
-                    yield len(rows) * abs(median) / floors[column] * (OVERALL_WINS_BY if overall else 1), bias
+                    held = len(rows) * (median / floors[column]) ** 2
+                    yield held * (OVERALL_WINS_BY if overall else 1), bias
 
     def _floor(self, quantity: str) -> float | None:
         return self._tolerances.score_bias if quantity == SCORE else self._tolerances.box_bias_px

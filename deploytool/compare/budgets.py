@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from deploytool.compare.bias import CONFIDENT, FAINT_FACTOR
-from deploytool.compare.judging import Judge, Judgement
+from deploytool.compare.judging import UNEXCUSED, Judge, Judgement
 
 FEWEST_EXCUSES = 2  # one swap of near ties leaves a box unmatched on each side
 COUNT_SIGMAS = 3
@@ -28,20 +28,25 @@ class Budgets:
         self._tolerances = tolerances = judge.tolerances
         bias = (tolerances.score_bias or 0) * (1 if judge.spec.conf >= CONFIDENT else FAINT_FACTOR)
         self._just_above_conf = judge.spec.conf * (1 + bias)
-        self._boxes = self._tail = self._excused = self._on_conf = 0
-        self._unsteadiest = np.zeros(2, np.intp)  # one image's tail, and one image's excused boxes
+        self._boxes = self._tail = self._on_conf = 0
+        self._excused, self._faint_weight = 0.0, 1 if judge.spec.conf >= CONFIDENT else 1 / FAINT_FACTOR
+        self._unsteadiest = np.zeros(2)  # one image's tail, and one image's excused boxes
         self._missing, self._extra = Counter[str](), Counter[str]()
         self._matched_by_class, self._tied_by_class = Counter[int](), Counter[int]()
 
     def add(self, judged: Judgement) -> None:
-        boxes = len(judged.expected)
-        self._boxes += boxes
+        count = len(judged.expected)
+        self._boxes += count
         self._tail += judged.tail
-        self._excused += judged.excused
-        # The boxes of one image are not independent, so a single unsteady image does not count in full.
-        self._unsteadiest = np.maximum(
-            self._unsteadiest, np.minimum([judged.tail, judged.excused], boxes // 2)
+        sides = (judged.missing, judged.why_missing), (judged.extra, judged.why_extra)
+        scores = np.concatenate(
+            [boxes.scores[~np.isin(np.array(why, str), UNEXCUSED)] for boxes, why in sides]
         )
+        # The background has many near ties, most of all where an image is padded.
+        excused = float(np.where(scores > CONFIDENT, 1, self._faint_weight).sum())
+        self._excused += excused
+        # The boxes of one image are not independent, so a single unsteady image does not count in full.
+        self._unsteadiest = np.maximum(self._unsteadiest, np.minimum([judged.tail, excused], count // 2))
         self._on_conf += int((judged.expected.scores < self._just_above_conf).sum())
         self._missing.update(judged.why_missing)
         self._extra.update(judged.why_extra)
@@ -64,7 +69,7 @@ class Budgets:
         share = self._tolerances.excused_share
         most = allowance(share, self._boxes) + (int(self._unsteadiest[1]) if share else 0)
         if self._excused > most:
-            return f"{self._excused} boxes differ at a threshold or tie; rounding explains at most {most}"
+            return f"{self._excused:.0f} boxes differ at a threshold or tie; rounding explains at most {most}"
         if proven:
             return None
         ties = self._missing["class-tie"] + self._extra["class-tie"]

@@ -62,7 +62,7 @@ class HeadDifference:
             named = listed_classes([index for index in self.classes if index != OBJECTNESS], names)
             what = " and ".join(filter(None, ["the objectness" * (OBJECTNESS in self.classes), named]))
             where = f" at {' and '.join(self.levels)}" if self.levels else ""
-            scores = [f"the scores of {what} differ{where}, by up to {self.logits:.2g} in logits"]
+            scores = [f"the scores of {what} differ{where}, the worst by {self.logits:.2g} in logits"]
         return "; ".join([*scores, *(f"the {part} differ" for part in self.parts)])
 
 

@@ -49,6 +49,12 @@ class Judgement:
         changed = sum(self.why_missing[row] == reason for row in self.changed.expected)
         return self.why_missing.count(reason) - changed, self.why_extra.count(reason) - changed, changed
 
+    def first_change(self, tolerances: Tolerances) -> str | None:
+        """Says how a changed box differs, and prefers one that is beyond the ceiling."""
+        pairs = zip(self.changed.expected.tolist(), self.changed.actual.tolist(), strict=True)
+        pair = min(pairs, key=lambda rows: self.why_missing[rows[0]] != "real", default=None)
+        return pair and describe_change(self.missing[[pair[0]]], self.extra[[pair[1]]], tolerances)
+
     def same_objects(self) -> tuple[Detections, Detections]:
         """Returns the matched and the changed boxes of each side, row by row."""
         expected, actual = self.expected[self.pairs.expected], self.actual[self.pairs.actual]
@@ -116,6 +122,14 @@ class Judge:
                 ]
             )
         return replace(judged, why_missing=reasons[0], why_extra=reasons[1])
+
+
+def describe_counts(missing: int, extra: int, changed: int, example: str | None) -> str:
+    """Returns a phrase such as "2 missing and 1 changed boxes (in one, the score fell by 0.1)"."""
+    counts = {"missing": missing, "extra": extra, "changed": changed}
+    listed = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+    noun = "box" if missing + extra + changed == 1 else "boxes"
+    return f"{listed} {noun}" + (f" (in one, {example})" if changed and example else "")
 
 
 def describe_change(expected: Detections, actual: Detections, tolerances: Tolerances) -> str:

@@ -112,11 +112,13 @@ def _remembered_size(model: Model) -> tuple[tuple[int, int], str]:
 
 def other_sizes(size: tuple[int, int]) -> dict[str, tuple[int, int]]:
     """The sizes to try a free input size at, by name. They differ from `size` by multiples of any stride."""
-    height, width = size
+    width = size[1]
     lower, narrower = (side - (128 if side >= 384 else 64 if side >= 128 else 0) for side in size)
+    # Beyond 640, which is the size that most often gets built in.
+    higher, wider = (side + 128 * max(1, math.ceil((704 - side) / 128)) for side in size)
     sizes = {
         "smaller": (lower, narrower),
-        "larger": (height + 128, width + 128),
+        "larger": (higher, wider),
         "non-square": (lower, width + (128 if lower != width + 128 else 256)),
     }
     return {name: other for name, other in sizes.items() if other != size}

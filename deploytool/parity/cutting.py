@@ -24,7 +24,7 @@ from deploytool.heads.probe import InputShape
 from deploytool.heads.survey import final_boxes, nms_in_graph
 from deploytool.release.old_nms import tensors_at
 from deploytool.release.recovery import earliest_cut
-from deploytool.release.scenes import Stage, borderline, class_rivals, crowd
+from deploytool.release.scenes import Stage
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import BOX_CHANNELS, Head, Size
 from deploytool.spec.metadata import without_nms_claims
@@ -73,18 +73,6 @@ class SplitModel(ABC):
         halves = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
         return self._stage().dtype.itemsize >= 4 and not types & halves and not flow.is_quantised()
 
-    def run_crowd(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
-        """Returns a crowd that shows any cap below those of `spec`, and the model's boxes for it."""
-        return self._run(crowd, spec)
-
-    def run_borderline(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
-        """Returns a few boxes on both sides of the thresholds of `spec`, and the model's boxes for them."""
-        return self._run(borderline, spec)
-
-    def run_class_rivals(self, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
-        """Returns boxes that two classes share or that stick out, and the model's boxes for them."""
-        return self._run(class_rivals, spec)
-
     @abstractmethod
     def _up_to_the_head(self) -> onnx.ModelProto: ...
 
@@ -95,7 +83,8 @@ class SplitModel(ABC):
     def _planted(self, table: Floats) -> tuple[Outputs, Floats]:
         """Returns the tensors at the cut with the table in every image, and the table as they round it."""
 
-    def _run(self, scene: Scene, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
+    def run_scene(self, scene: Scene, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
+        """Returns the scene's head, and the boxes that the post-processing makes of it."""
         try:
             if (table := scene(self._stage(), spec)) is None:
                 return None

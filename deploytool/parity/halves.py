@@ -1,6 +1,6 @@
 """Probes of a candidate's two halves: its raw head against the reference's, and its NMS on planted boxes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from deploytool.boxes.detections import Anchors
@@ -16,6 +16,7 @@ from deploytool.heads.settings import Settings
 from deploytool.parity.cutting import SplitModel, split_at_head
 from deploytool.parity.probes import Outcome, describe_fault
 from deploytool.parity.results import Finding, Probe
+from deploytool.release.scenes import borderline, class_rivals, crowd, every_class_and_size
 from deploytool.runs.live import Live
 from deploytool.runs.subject import Facts, Subject
 from deploytool.runtimes.ort import OnnxModel
@@ -23,7 +24,7 @@ from deploytool.spec.suppression import MOST_BOXES
 from deploytool.spec.tolerances import Tolerances
 
 HEAD_IMAGES = 2
-BORDERLINE_BOXES = 6
+FEW_BOXES = 12  # of one class, at most, in the scenes that are no crowd
 SHALLOW_CROWD = 64  # duplicates, where nobody has said how many candidates must enter the NMS
 
 Planted = tuple[Anchors, Judgement]
@@ -72,49 +73,46 @@ def heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Ou
     return Outcome(Probe("heads", "failed", message), finding, may_echo=True)
 
 
-def planted_scenes(
-    split: SplitModel, settings: Settings, candidate: Facts, judge: Judge
-) -> Iterator[Planted]:
-    """Yields each scene that the candidate's post-processing could be run on, with its judgement."""
+def planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, judge: Judge) -> list[Planted]:
+    """Returns each scene that the post-processing could be run on, with its judgement."""
     spec = settings.suppression
     # A cap that nobody has stated otherwise is the graph's own choice, so no scene goes beyond it.
-    unasked = {"max_per_class": "max_det", "max_candidates": "max_candidates"}
-    room = min(
-        (
-            cap
-            for name, cap in candidate.caps.items()
-            if settings.origins[unasked[name]] not in ("given", "contract")
-        ),
-        default=MOST_BOXES,
-    )
+    setting_of = {"max_per_class": "max_det", "max_candidates": "max_candidates"}
+    unstated = {
+        name: cap
+        for name, cap in candidate.caps.items()
+        if settings.origins[setting_of[name]] not in ("given", "contract")
+    }
+    room = min(unstated.values(), default=MOST_BOXES)
     runs: list[tuple[Anchors, FinalBoxes] | None] = []
-    if room >= BORDERLINE_BOXES:
-        runs.append(split.run_borderline(spec))
+    if room >= FEW_BOXES:
+        runs.append(split.run_scene(borderline, spec))
+        fewer = spec.model_copy(
+            update={"max_det": min(spec.max_det, unstated.get("max_candidates", MOST_BOXES))}
+        )
+        runs.append(split.run_scene(every_class_and_size, fewer))
     if candidate.contract:  # nothing else says how classes are to compete
-        runs.append(split.run_class_rivals(spec))
+        runs.append(split.run_scene(class_rivals, spec))
     if settings.is_stated("max_det") and room >= spec.max_det:
         depth = spec.max_candidates if settings.is_stated("max_candidates") else spec.max_det + SHALLOW_CROWD
-        depth = min(depth, candidate.caps.get("max_candidates", depth)) if room < MOST_BOXES else depth
-        runs.append(split.run_crowd(spec.model_copy(update={"max_candidates": depth})))
+        depth = min(depth, unstated.get("max_candidates", depth))
+        runs.append(split.run_scene(crowd, spec.model_copy(update={"max_candidates": depth})))
+    scenes = []
     for anchors, output in filter(None, runs):
         actual = output.detections
         if candidate.contract is None:  # returning more than was asked for costs no box
             actual = actual[actual.scores != 0].ranked()[: spec.max_det]
-        yield anchors, judge(postprocess(anchors, spec), replace(actual, extras={}), anchors)
+        scenes.append((anchors, judge(postprocess(anchors, spec), replace(actual, extras={}), anchors)))
+    return scenes
 
 
-def crowd_outcome(scenes: Sequence[Planted]) -> Outcome:
+def crowd_outcome(scenes: Sequence[Planted], judge: Judge) -> Outcome:
     if not scenes:
         return Outcome(Probe("crowd", "skipped", "its post-processing cannot be run by itself"))
     for _, judged in scenes:
-        if fault := describe_fault(judged):
-            message = (
-                f"given a planted head that holds {len(judged.expected)} objects, its post-processing {fault}"
-            )
-            return Outcome(
-                Probe("crowd", "failed", message),
-                Finding("crowd-differs", message, "see the diagnosis"),
-                may_echo=True,
-            )
+        if fault := describe_fault(judged, judge.tolerances):
+            message = f"fed {len(judged.expected)} made-up objects, its post-processing {fault}"
+            finding = Finding("crowd-differs", message, "see the diagnosis")
+            return Outcome(Probe("crowd", "failed", message), finding, may_echo=True)
     objects = sum(len(judged.expected) for _, judged in scenes)
-    return Outcome(Probe("crowd", "passed", f"{objects} planted objects"))
+    return Outcome(Probe("crowd", "passed", f"{objects} made-up objects"))

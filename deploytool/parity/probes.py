@@ -3,14 +3,17 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.compare.budgets import FEWEST_EXCUSES
-from deploytool.compare.judging import Judge, Judgement
+from deploytool.compare.judging import Judge, Judgement, describe_counts
 from deploytool.parity.reference import Reference
 from deploytool.parity.results import Cause, Finding, Probe
 from deploytool.runs.subject import BatchOutputs, Crash, HeadOutput, Output, Placed
 from deploytool.spec.head import Size
+from deploytool.spec.tolerances import Tolerances
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,12 @@ class Outcome:
     may_echo: bool = False  # any fault that changes the sample's boxes could fail this probe too
 
 
-def describe_fault(judged: Judgement) -> str | None:
+def describe_fault(judged: Judgement, tolerances: Tolerances) -> str | None:
     """Says how one image's boxes are wrong. A tail that holds most of them is a fault too."""
     if not judged.real and judged.tail <= FEWEST_EXCUSES + len(judged.expected) / 2:
         return None
-    missing, extra, changed = map(sum, zip(judged.count("real"), judged.count("tail"), strict=True))
-    return f"has {missing} boxes missing, {extra} extra and {changed} changed"
+    missing, extra, changed = np.add(judged.count("real"), judged.count("tail")).tolist()
+    return f"gives {describe_counts(missing, extra, changed, judged.first_change(tolerances))}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class ProbeJudge:
             if not (fault or isinstance(placed, Crash) or isinstance(baseline, Crash)):
                 expected = self.boxes_of(baseline)
                 if not expected.defects():
-                    fault = describe_fault(self.judge(expected, self.boxes_of(placed), None))
+                    fault = describe_fault(
+                        self.judge(expected, self.boxes_of(placed), None), self.judge.tolerances
+                    )
             if fault:
                 message = f"an image {position} {fault}, compared with the same image by itself or elsewhere"
                 hint = (
@@ -123,4 +128,4 @@ class ProbeJudge:
         if truth is None or isinstance(truth, Crash):
             return None
         expected, anchors = self.reference.read(truth)
-        return describe_fault(self.judge(expected, self.boxes_of(output), anchors))
+        return describe_fault(self.judge(expected, self.boxes_of(output), anchors), self.judge.tolerances)

@@ -13,7 +13,7 @@ from deploytool.compare.bias import EDGES, SCORE, SIDE_STEPS, Bias, BiasTally, s
 from deploytool.compare.budgets import Budgets
 from deploytool.compare.closeness import score_slack
 from deploytool.compare.heads import listed_classes
-from deploytool.compare.judging import Judge, Judgement, describe_change
+from deploytool.compare.judging import Judge, Judgement, describe_counts
 from deploytool.compare.reasons import Reason
 from deploytool.parity.results import SCORE_BINS, Counts, Distributions, Drift, Finding, Observed
 
@@ -51,12 +51,10 @@ class Tally:
         self._box_counts[len(expected), len(actual)] += 1
         self.reasons.update(judged.why_missing + judged.why_extra)
         self.reasons.subtract(judged.why_missing[row] for row in judged.changed.expected)
-        for row, column in zip(judged.changed.expected, judged.changed.actual, strict=True):
-            if self._first_change is None and judged.why_missing[row] == "real":
-                pair = judged.missing[[row]], judged.extra[[column]]
-                self._first_change = describe_change(*pair, self._judge.tolerances)
 
         counts, (missing, extra, changed) = self.counts, judged.count("real")
+        if changed and not self._first_change:
+            self._first_change = judged.first_change(self._judge.tolerances)
         counts.reference += len(expected)
         counts.candidate += len(actual)
         counts.matched += len(judged.pairs.iou)
@@ -93,11 +91,8 @@ class Tally:
         """Yields the gravest one. Excuses are `proven` when a raw head bore them out."""
         counts = self.counts
         if counts.differing_images:
-            example = f" (in the first, {self._first_change})" if self._first_change else ""
-            message = (
-                f"{counts.missing} missing, {counts.extra} extra and {counts.changed} changed{example}, "
-                f"on {counts.differing_images} images"
-            )
+            boxes = describe_counts(counts.missing, counts.extra, counts.changed, self._first_change)
+            message = f"{boxes}, on {counts.differing_images} images"
             yield Finding("boxes-differ", message, SEE_THE_IMAGES)
         elif excess := self.budgets.long_tail():
             yield Finding("boxes-differ", excess, SEE_THE_IMAGES)
@@ -107,7 +102,7 @@ class Tally:
         elif excess := self.budgets.too_many_excuses(proven):
             hint = "look for a shifted threshold" if proven else "a reference with a raw head, which can tell"
             yield Finding("too-many-excuses", excess, hint)
-        elif excess := self.budgets.lean() or self._stricter_threshold():
+        elif excess := self.budgets.lean() or (None if extras_differ else self._stricter_threshold()):
             hint = "look for a shifted threshold, or scores that are all a little off"
             yield Finding("excuses-lean", excess, hint)
         elif counts.reference and not counts.matched:

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.boxes.twins import count_twins, mostly_twins, too_many_twins
+from deploytool.boxes.twins import TWIN_IOU, count_twins, mostly_twins, too_many_twins
 from deploytool.compare.budgets import FEWEST_EXCUSES
 from deploytool.compare.closeness import score_slack
 from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
+from deploytool.heads.settings import Settings
 from deploytool.parity import halves
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
@@ -43,6 +45,14 @@ def run_of(subject: Subject) -> Run:
     return Run(
         subject.label, facts.runtime, facts.runtime_version, facts.emulated, recorded_from, subject.is_current
     )
+
+
+def _accepted_overlap(settings: Settings) -> float:
+    """Returns the IoU up to which the command itself has accepted that two boxes of a class overlap."""
+    given = settings.given()
+    if given.get("nms") == "none" or "sigma" in given:
+        return 1
+    return float(max(TWIN_IOU, given.get("iou", 0), given.get("small_box_iou") or 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +92,7 @@ class Trial:
         self._extras = ExtrasTally(
             tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
         )
-        self._twins = Counter[bool]()
+        self._twins, self._accepted_overlap = Counter[bool](), _accepted_overlap(claims.settings)
         self._busiest = BusiestImages(max(candidate.probed_batch, halves.HEAD_IMAGES))
         self._probed: _ProbedImage | None = None
         self._saw_suppression = False
@@ -114,8 +124,7 @@ class Trial:
             return
         self._extras.add(file.name, judged, anchors, (truth.prototypes, output.prototypes))
         self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
-        if not self._pins_suppression():
-            self._twins += count_twins(actual)
+        self._twins += count_twins(actual, self._accepted_overlap)
         if isinstance(output, FinalBoxes):
             self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
             # Against a raw head, boxes that match it or were proven to differ need no second look.
@@ -129,11 +138,6 @@ class Trial:
             return output.detections
         spec = self._judge.spec
         return (candidates if self.claims.lacks_nms else postprocess)(output.above(spec.conf), spec)
-
-    def _pins_suppression(self) -> bool:
-        """Whether the command itself states the setting that decides which duplicates stay."""
-        deciding = {"none": "nms", "soft-gaussian": "sigma"}.get(self._judge.spec.nms, "iou")
-        return self.claims.settings.origins[deciding] == "given"
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
@@ -213,18 +217,30 @@ class Trial:
         differences = list(self.tally.findings(reference.facts.head is not None, names, bool(wrong_extras)))
 
         split = halves.split_of(self.candidate)
+        references_split = halves.split_of(reference) if split or self.candidate.facts.head else None
         network = halves.network_of(self.candidate, split)
-        references_network = network and halves.network_of(reference, halves.split_of(reference))
+        references_network = network and halves.network_of(reference, references_split)
         heads = None
         if network and references_network:
             heads = halves.compare_networks(
                 references_network, network, self._busiest.images, judge.tolerances
             )
         scene_judge = self._exact_judge if split and split.is_exact else judge
-        scenes = (
-            list(halves.planted_scenes(split, settings, self.candidate.facts, scene_judge)) if split else []
+        planted = partial(
+            halves.planted_scenes, settings=settings, candidate=self.candidate.facts, judge=scene_judge
         )
-        crowd = halves.crowd_outcome(scenes)
+        scenes = planted(split) if split else []
+        crowd = halves.crowd_outcome(scenes, scene_judge)
+        # A reference's own post-processing is taken as it is, and may filter or clip as the candidate's does.
+        if crowd.finding and not reference.facts.head:
+            if references_split:
+                shared = (
+                    halves.crowd_outcome(planted(references_split), scene_judge).probe.detail
+                    == crowd.probe.detail
+                )
+            else:
+                shared = self.claims.contract is None
+            crowd = Outcome(replace(crowd.probe, status="inconclusive")) if shared else crowd
         probes = [*self._probe_inputs(preprocess, blank), halves.heads_outcome(heads, names), crowd]
 
         findings = [*differences, *wrong_extras]
@@ -252,7 +268,7 @@ class Trial:
                 stages=stages,
                 heads=heads,
                 scene_judge=scene_judge,
-                scenes=scenes if crowd.finding else [],
+                scenes=[scene for scene in scenes if scene[1].real or scene[1].tail] if crowd.finding else [],
             )
             causes = [*likely_causes(evidence), *causes]
         return _Examination(probes, findings, [*causes, *malformations(self._defects, causes)], stages, heads)
@@ -265,7 +281,7 @@ class Trial:
         yield judge.positions(candidate.at_each_position(self._busiest.images))
         if paths := candidate.on_each_path(image):
             yield judge.paths(paths, self._probed.truth, image.files[0].name)
-        corner = probed_corner(self._probed.output)
+        corner = probed_corner(self._probed.output, candidate.facts.input_size)
         if sizes := candidate.at_other_sizes(image, corner):
             yield judge.sizes(
                 sizes, {size: self._reference.subject.at_size(image, corner, size) for size in sizes}
@@ -278,8 +294,14 @@ class Trial:
             if message := too_many_twins(*counts):
                 hint = "export it with --nms hard, or state --nms none here to accept them"
                 yield Finding("nms-missing", message, hint)
-        elif message := mostly_twins(*counts):
-            name = "sigma" if spec.nms == "soft-gaussian" else "iou"
+        elif message := mostly_twins(*counts, soft=spec.nms.startswith("soft")):
+            name = (
+                "sigma"
+                if spec.nms == "soft-gaussian"
+                else "small_box_iou"
+                if (spec.small_box_iou or 0) > spec.iou
+                else "iou"
+            )
             hint = (
                 f"export it with a lower {flag(name)}, or accept them with {flag(name)} {getattr(spec, name)}"
             )

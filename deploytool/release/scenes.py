@@ -12,7 +12,7 @@ from deploytool.boxes.geometry import Floats, Indices, blocks, centres, from_cxc
 from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import Suppression
 
-MOST_CANDIDATES = 4096
+MOST_CANDIDATES, MOST_CLASSES = 4096, 1300
 BEST_SCORE = 0.98
 FILLED = 0.7  # of a cell's side, by its box
 SHORTEST_SIDE = 4
@@ -90,6 +90,22 @@ def borderline(stage: Stage, spec: Suppression) -> Floats | None:
             scores.append(score)
     classes = np.full(len(boxes), stage.classes[0])
     objects = Detections(np.array(boxes, np.float32), np.array(scores, np.float32), classes)[: stage.anchors]
+    return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
+
+
+def every_class_and_size(stage: Stage, spec: Suppression) -> Floats:
+    """Returns a table with boxes from the whole input down, a wide and a tall one, and one of every class."""
+    shares = np.array([[0.96, 0.96], [0.55, 0.55], [0.3, 0.3], [0.15, 0.15], [0.9, 0.08], [0.08, 0.9]])
+    sized = from_cxcywh(
+        (np.hstack([np.full_like(shares, 0.5), shares]) * np.tile(stage.size[::-1], 2)).astype(np.float32)
+    )
+    classes = stage.classes[: max(1, min(spec.max_det, MOST_CLASSES) - len(sized))]
+    boxes = np.vstack([sized, _apart(max(len(classes), 64), stage.size)[: len(classes)]])
+    scores = spec.conf + (1 - spec.conf) * np.linspace(0.9, 0.2, len(boxes))
+    objects = Detections(
+        boxes, scores.astype(np.float32), np.append(np.full(len(sized), classes[0]), classes)
+    )
+    objects = objects[: stage.anchors]
     return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
 
 

@@ -91,7 +91,7 @@ class Live(Subject):
         return {size: self.at_size(image, corner, size) for size in self._other_sizes()}
 
     def at_size(self, image: Batch, corner: Sequence[float], size: Size) -> Output:
-        return self._run(cut_to_size(image.tensor, corner, size), image.preprocess)[0]
+        return self._run(cut_to_size(image, corner, size), image.preprocess)[0]
 
     def cut_to(self, network: Model, head: Head) -> "Live":
         """Returns the runner of this model's first part, which ends in that raw head."""

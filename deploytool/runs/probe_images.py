@@ -8,6 +8,7 @@ import numpy as np
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
+from deploytool.data.pixels import blank_tensor
 from deploytool.runs.subject import Output
 from deploytool.spec.head import Size
 
@@ -47,19 +48,21 @@ def distinct_tensors(images: Sequence[Batch], count: int) -> Floats:
     )
 
 
-def probed_corner(output: Output) -> Sequence[float]:
-    """Returns the bottom right corner of the best box, or the origin."""
+def probed_corner(output: Output, size: Size) -> Sequence[float]:
+    """Returns the bottom right corner of the best box, or of the input."""
     if not isinstance(output, FinalBoxes) or not len(output.detections) or output.defects():
-        return 0, 0
+        return size[::-1]
     right, bottom = output.detections.ranked().boxes_xyxy[0, 2:].tolist()
     return right, bottom
 
 
-def cut_to_size(tensor: Floats, corner: Sequence[float], size: Size) -> Floats:
-    """Returns a part of the image repeated as tiles, with the point `corner` near its bottom right corner.
+def cut_to_size(image: Batch, corner: Sequence[float], size: Size) -> Floats:
+    """Returns the image on a blank one of that size, with the point `corner` near the bottom right corner.
 
-    Objects keep their scale, and one lies where a size that was baked into the graph shows most.
+    Objects keep their scale and number, and one lies where a size that was built into the graph shows most.
     """
-    for axis, end, side in zip((2, 3), corner[::-1], size, strict=True):
-        tensor = tensor.take((np.arange(-side, 0) + int(end) + MARGIN_PX) % tensor.shape[axis], axis)
-    return tensor
+    bottom, right = np.clip(np.add(corner[::-1], MARGIN_PX), 1, image.tensor.shape[2:]).astype(int)
+    part = image.tensor[:, :, max(0, bottom - size[0]) : bottom, max(0, right - size[1]) : right]
+    canvas = blank_tensor(size, image.preprocess)[None]
+    canvas[:, :, -part.shape[2] :, -part.shape[3] :] = part
+    return canvas

@@ -124,7 +124,7 @@ class _Writer:
         subject, image, output = self._subject, self._busiest.images[0], self._busiest_output
         assert output is not None
         positions = subject.at_each_position(self._busiest.images)
-        sizes = subject.at_other_sizes(image, probed_corner(output))
+        sizes = subject.at_other_sizes(image, probed_corner(output, subject.facts.input_size))
         folder = path.resolve().parent
         return Manifest(
             model=subject.facts,

@@ -73,7 +73,10 @@ def likely_causes(evidence: Evidence) -> list[Cause]:
 
     sample = _Inquiry(evidence, evidence.cases, judge, evidence.tally)
     sample.try_theories()
-    if not sample.causes and evidence.scenes:
+    readable = any(len(case.actual) for case in sample.cases) and not any(
+        case.actual.defects() for case in sample.cases
+    )
+    if not sample.causes and evidence.scenes and (readable or not evidence.cases):
         tally = Tally(evidence.scene_judge, evidence.candidate.input_size)
         for _, judged in evidence.scenes:
             tally.add(judged)

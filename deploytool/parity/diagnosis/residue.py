@@ -49,7 +49,9 @@ def describe(cases: Sequence[Case], judge: Judge, stages: Sequence[Stage]) -> Ca
             hint = f"look for a filter, or for areas that overflow fp16; {REPLACE}"
             return Cause("boxes-lost", "it drops boxes that nothing should suppress", hint)
     if stages:
-        return Cause("post-processing", "its post-processing differs, in no way that is known", REPLACE)
+        return Cause(
+            "post-processing", "its post-processing differs, and no known fault explains how", REPLACE
+        )
     return None
 
 

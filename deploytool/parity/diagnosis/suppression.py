@@ -79,7 +79,7 @@ class Suspects:
         """Some photo has the most boxes in any case, so only a count that several reach can be a cap."""
         fewest = 1 if self._cases[0].file is None else 2
         most, expected = self._seen.most_boxes, self._spec.max_det
-        reached = sum(len(case.actual) == most for case in self._cases)
+        reached = sum(len(case.actual) == most < len(case.expected) for case in self._cases)
         if most > expected or (0 < most < expected and reached >= fewest):
             yield self._with(
                 "max-det", f"it returns at most {most} boxes an image, not {expected}", max_det=most

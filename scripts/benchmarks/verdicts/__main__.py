@@ -17,7 +17,7 @@ from benchmarks.verdicts.honest import run_honest
 from deploytool.reports.text import number, show, table
 
 PARTS = {"honest": run_honest, "faults": run_faults, "smallest": run_ladders}
-WITH_FAULTS = ("YOLO11n", "PicoDet-S", "FastestDet", "YOLOv5n", "YOLOX-nano")
+WITH_FAULTS = ("YOLO11n", "PicoDet-S", "FastestDet", "YOLOX-nano")
 
 Record = dict[str, Any]
 
