@@ -269,3 +269,12 @@ def test_what_the_reference_s_own_post_processing_does_too_is_no_fault(raw, scen
     twin = edited(model, tmp_path / "twin.onnx", with_metadata(note="another file"))
     (comparison,) = deploytool.verify(twin, model, scenes).comparisons
     assert (comparison.findings, comparison.probes[-1].status) == ((), "inconclusive")
+
+
+def test_one_class_s_scores_are_named_on_a_single_image(raw, scenes, plant, tmp_path):
+    image = scenes / "000002.png"
+    model = faults.as_boxes_alone(
+        plant(faults.planted(nms=faults.lower_first_class)), image, tmp_path / "m.rec"
+    )
+    (cause,) = deploytool.verify(raw, model, image).comparisons[0].diagnosis
+    assert cause.message == "its scores of class 0 are multiplied by 0.98"

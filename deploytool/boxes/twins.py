@@ -27,13 +27,6 @@ def too_many_twins(twins: int, boxes: int) -> str | None:
     return f"it should need no NMS, but {twins} of its {boxes} boxes lie on a better one of their class"
 
 
-def mostly_twins(twins: int, boxes: int, soft: bool) -> str | None:
-    """Hard NMS at a usual threshold leaves none. Soft-NMS leaves some, with lower scores."""
-    if twins <= max(FEW_TWINS, (0.5 if soft else 0.4) * boxes):
-        return None
-    return f"{twins} of its {boxes} boxes lie on a better one of their class, by an IoU of over {TWIN_IOU}"
-
-
 def overlap_with_an_earlier_rival(detections: Detections, spec: Suppression) -> Floats:
     """For each box, its highest IoU with one before it that it competes with."""
     boxes, group, order = detections.shapes, groups(detections.classes, spec), np.arange(len(detections))

@@ -1,7 +1,7 @@
 """Probes of a candidate's two halves: its raw head against the reference's, and its NMS on planted boxes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.outputs import FinalBoxes
@@ -30,14 +30,65 @@ SHALLOW_CROWD = 64  # duplicates, where nobody has said how many candidates must
 Planted = tuple[Anchors, Judgement]
 
 
-def split_of(subject: Subject) -> SplitModel | None:
+@dataclass(frozen=True, eq=False)
+class Halves:
+    """What was found by cutting the two models at their heads."""
+
+    network: Subject | None  # the candidate up to its raw head
+    references_network: Subject | None
+    heads: HeadDifference | None  # None if they could not be compared
+    scene_judge: Judge
+    scenes: Sequence[Planted]  # none unless the post-processing failed on some
+    outcomes: tuple[Outcome, Outcome]  # of the probes `heads` and `crowd`
+
+
+def probe_halves(
+    reference: Subject,
+    candidate: Subject,
+    settings: Settings,
+    images: Sequence[Batch],
+    judge: Judge,
+    exact_judge: Judge,
+) -> Halves:
+    """Runs both probes. `exact_judge` is for a post-processing that does not round."""
+    split = _split_of(candidate)
+    references_split = _split_of(reference) if split or candidate.facts.head else None
+    network = _network_of(candidate, split)
+    references_network = network and _network_of(reference, references_split)
+    heads = None
+    if network and references_network:
+        heads = _compare_networks(references_network, network, images, judge.tolerances)
+
+    judge = exact_judge if split and split.is_exact else judge
+    scenes = _planted_scenes(split, settings, candidate.facts, judge) if split else []
+    outcome = _crowd_outcome(scenes, judge)
+    # A reference's own post-processing is taken as it is, and may filter or clip as the candidate's does.
+    if outcome.finding and not reference.facts.head:
+        if references_split:
+            references_scenes = _planted_scenes(references_split, settings, candidate.facts, judge)
+            shared = _same_outputs(references_scenes, scenes, judge)
+        else:
+            shared = candidate.facts.contract is None
+        outcome = Outcome(replace(outcome.probe, status="inconclusive")) if shared else outcome
+    outcomes = _heads_outcome(heads, settings.names or ()), outcome
+    return Halves(network, references_network, heads, judge, scenes if outcome.finding else [], outcomes)
+
+
+def _same_outputs(expected: Sequence[Planted], actual: Sequence[Planted], judge: Judge) -> bool:
+    return len(expected) == len(actual) and not any(
+        judge(ours.actual, theirs.actual, None).real
+        for (_, ours), (_, theirs) in zip(expected, actual, strict=True)
+    )
+
+
+def _split_of(subject: Subject) -> SplitModel | None:
     """Returns a model with final boxes cut at its head, where it is a graph that allows that."""
     if isinstance(subject, Live) and isinstance(subject.survey.model, OnnxModel) and not subject.facts.head:
         return split_at_head(subject.survey.model, subject.survey.shape)
     return None
 
 
-def network_of(subject: Subject, split: SplitModel | None) -> Subject | None:
+def _network_of(subject: Subject, split: SplitModel | None) -> Subject | None:
     """Returns what gives the model's whole raw head. A recording keeps too little of one."""
     if not isinstance(subject, Live):
         return None
@@ -47,7 +98,7 @@ def network_of(subject: Subject, split: SplitModel | None) -> Subject | None:
         return None
 
 
-def compare_networks(
+def _compare_networks(
     reference: Subject, candidate: Subject, images: Sequence[Batch], tolerances: Tolerances
 ) -> HeadDifference | None:
     """Returns None if the two heads do not have the same anchors and classes."""
@@ -63,7 +114,7 @@ def compare_networks(
     return compare_heads(pairs, levels_of(expected.head, expected.size, expected.anchors), tolerances)
 
 
-def heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Outcome:
+def _heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Outcome:
     if difference is None:
         return Outcome(Probe("heads", "skipped", "the raw heads of both sides cannot be had"))
     if not difference:
@@ -73,7 +124,7 @@ def heads_outcome(difference: HeadDifference | None, names: Sequence[str]) -> Ou
     return Outcome(Probe("heads", "failed", message), finding, may_echo=True)
 
 
-def planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, judge: Judge) -> list[Planted]:
+def _planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, judge: Judge) -> list[Planted]:
     """Returns each scene that the post-processing could be run on, with its judgement."""
     spec = settings.suppression
     # A cap that nobody has stated otherwise is the graph's own choice, so no scene goes beyond it.
@@ -106,7 +157,7 @@ def planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, judg
     return scenes
 
 
-def crowd_outcome(scenes: Sequence[Planted], judge: Judge) -> Outcome:
+def _crowd_outcome(scenes: Sequence[Planted], judge: Judge) -> Outcome:
     if not scenes:
         return Outcome(Probe("crowd", "skipped", "its post-processing cannot be run by itself"))
     for _, judged in scenes:

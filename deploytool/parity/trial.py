@@ -1,29 +1,26 @@
 """One candidate's trial, from its claims to its verdict."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
-from deploytool.boxes.twins import TWIN_IOU, count_twins, mostly_twins, too_many_twins
 from deploytool.compare.budgets import FEWEST_EXCUSES
 from deploytool.compare.closeness import score_slack
 from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
-from deploytool.heads.settings import Settings
-from deploytool.parity import halves
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
 from deploytool.parity.diagnosis.causes import Evidence, likely_causes, malformations
 from deploytool.parity.diagnosis.sample import Sample
 from deploytool.parity.diagnosis.stages import fault_in
+from deploytool.parity.duplicates import DuplicateTally
 from deploytool.parity.extras import ExtrasTally
 from deploytool.parity.gallery import Gallery
+from deploytool.parity.halves import HEAD_IMAGES, probe_halves
 from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, ProbeJudge
 from deploytool.parity.reference import Reference
@@ -47,14 +44,6 @@ def run_of(subject: Subject) -> Run:
     )
 
 
-def _accepted_overlap(settings: Settings) -> float:
-    """Returns the IoU up to which the command itself has accepted that two boxes of a class overlap."""
-    given = settings.given()
-    if given.get("nms") == "none" or "sigma" in given:
-        return 1
-    return float(max(TWIN_IOU, given.get("iou", 0), given.get("small_box_iou") or 0))
-
-
 @dataclass(frozen=True, eq=False)
 class _ProbedImage:
     image: Batch
@@ -75,7 +64,8 @@ class Trial:
         """`overrides` holds the tolerance options."""
         spec = claims.settings.suppression
         candidate.require_threshold(spec.conf)
-        one_to_one = reference.facts.one_to_one or bool(claims.head and claims.head.one_to_one)
+        head = reference.facts.head or claims.head  # a contract cannot claim its way to wider limits
+        one_to_one = reference.facts.one_to_one or bool(head and head.one_to_one)
         tolerances = overridden(tolerances_for(precision, one_to_one), overrides)
         self._judge = Judge(spec, tolerances, may_excuse=not claims.lacks_nms)
         self._exact_judge = Judge(spec, overridden(TOLERANCES["fp32"], overrides))
@@ -92,8 +82,8 @@ class Trial:
         self._extras = ExtrasTally(
             tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
         )
-        self._twins, self._accepted_overlap = Counter[bool](), _accepted_overlap(claims.settings)
-        self._busiest = BusiestImages(max(candidate.probed_batch, halves.HEAD_IMAGES))
+        self._duplicates = DuplicateTally(claims.settings)
+        self._busiest = BusiestImages(max(candidate.probed_batch, HEAD_IMAGES))
         self._probed: _ProbedImage | None = None
         self._saw_suppression = False
         # Each with the first image that showed it.
@@ -124,10 +114,10 @@ class Trial:
             return
         self._extras.add(file.name, judged, anchors, (truth.prototypes, output.prototypes))
         self._sample.add(file, placement, judged, None if isinstance(truth, FinalBoxes) else truth)
-        self._twins += count_twins(actual, self._accepted_overlap)
+        self._duplicates.add(actual)
         if isinstance(output, FinalBoxes):
             self._defects = dict.fromkeys(output.defects(), file.name) | self._defects
-            # Against a raw head, boxes that match it or were proven to differ need no second look.
+            # Against a raw head, only an excused box can break a limit unnoticed.
             if isinstance(truth, FinalBoxes) or judged.excused or judged.tail:
                 size = self.candidate.facts.input_size
                 for name, proof in broken_limits(actual, self.claims.settings, tolerances, size):
@@ -145,8 +135,8 @@ class Trial:
         for defect, image in self._defects.items():
             message = f"the candidate returns {defect}, first on '{image}'"
             findings.append(Finding("malformed-output", message, "export the model again"))
-        proven_otherwise = self._reference.subject.facts.head and self.tally.counts.differing_images
-        for name, proof in {} if proven_otherwise else self._broken.items():
+        reported = self._reference.subject.facts.head and self.tally.counts.differing_images
+        for name, proof in () if reported else self._broken.items():
             message = f"{flag(name)} should be {getattr(self._judge.spec, name)}, but it returns {proof}"
             findings.append(Finding("limit-broken", message, EXPORT_AGAIN))
         if self._crash:
@@ -212,66 +202,33 @@ class Trial:
     def _examine(self, preprocess: Preprocess, blank: Output) -> "_Examination":
         """Judges the sample as a whole, runs the probes, and looks for the cause of what fails."""
         judge, settings, reference = self._judge, self.claims.settings, self._reference.subject
-        names = settings.names or ()
         wrong_extras = list(self._extras.findings())
-        differences = list(self.tally.findings(reference.facts.head is not None, names, bool(wrong_extras)))
-
-        split = halves.split_of(self.candidate)
-        references_split = halves.split_of(reference) if split or self.candidate.facts.head else None
-        network = halves.network_of(self.candidate, split)
-        references_network = network and halves.network_of(reference, references_split)
-        heads = None
-        if network and references_network:
-            heads = halves.compare_networks(
-                references_network, network, self._busiest.images, judge.tolerances
-            )
-        scene_judge = self._exact_judge if split and split.is_exact else judge
-        planted = partial(
-            halves.planted_scenes, settings=settings, candidate=self.candidate.facts, judge=scene_judge
+        proven = reference.facts.head is not None
+        differences = list(self.tally.findings(proven, settings.names or (), bool(wrong_extras)))
+        halves = probe_halves(
+            reference, self.candidate, settings, self._busiest.images, judge, self._exact_judge
         )
-        scenes = planted(split) if split else []
-        crowd = halves.crowd_outcome(scenes, scene_judge)
-        # A reference's own post-processing is taken as it is, and may filter or clip as the candidate's does.
-        if crowd.finding and not reference.facts.head:
-            if references_split:
-                shared = (
-                    halves.crowd_outcome(planted(references_split), scene_judge).probe.detail
-                    == crowd.probe.detail
-                )
-            else:
-                shared = self.claims.contract is None
-            crowd = Outcome(replace(crowd.probe, status="inconclusive")) if shared else crowd
-        probes = [*self._probe_inputs(preprocess, blank), halves.heads_outcome(heads, names), crowd]
+        on_inputs = list(self._probe_inputs(preprocess, blank))
 
         findings = [*differences, *wrong_extras]
         causes: list[Cause] = []
         # A probe that fails for a fault which is known already adds nothing. The surest come first.
-        for probe in sorted(probes, key=lambda outcome: outcome.probe.name not in ("heads", "crowd")):
+        for probe in (*halves.outcomes, *on_inputs):
             if probe.finding and not (probe.may_echo and (findings or self.claims.findings)):
                 findings.append(probe.finding)
                 causes += filter(None, [probe.cause])
-        findings += [] if differences else self._duplicates()
+        findings += [] if differences else self._duplicates.findings()
         stages: tuple[Stage, ...] = ()
         # Boxes that are lost to a crash, the batch or one path would mislead every theory.
         if not self._crash and not any(cause.code in ("batch-position", "one-path") for cause in causes):
-            if differences:
-                stages = fault_in(self._sample, network, references_network, judge, preprocess)
-            shown: dict[Stage, object] = {"network": heads, "post-processing": crowd.finding}
-            stages = tuple(stage for stage, proof in shown.items() if proof or stage in stages)
+            cases = self._sample.cases() if differences else []
+            stages = fault_in(self._sample.differing() if differences else [], halves, judge, preprocess)
             evidence = Evidence(
-                claims=self.claims,
-                reference=reference.facts,
-                candidate=self.candidate.facts,
-                judge=judge,
-                cases=self._sample.cases() if differences else [],
-                tally=self.tally,
-                stages=stages,
-                heads=heads,
-                scene_judge=scene_judge,
-                scenes=[scene for scene in scenes if scene[1].real or scene[1].tail] if crowd.finding else [],
+                self.claims, reference.facts, self.candidate.facts, judge, cases, self.tally, stages, halves
             )
             causes = [*likely_causes(evidence), *causes]
-        return _Examination(probes, findings, [*causes, *malformations(self._defects, causes)], stages, heads)
+        causes += list(malformations(self._defects, causes))
+        return _Examination([*on_inputs, *halves.outcomes], findings, causes, stages, halves.heads)
 
     def _probe_inputs(self, preprocess: Preprocess, blank: Output) -> Iterator[Outcome]:
         assert self._probed
@@ -286,26 +243,6 @@ class Trial:
             yield judge.sizes(
                 sizes, {size: self._reference.subject.at_size(image, corner, size) for size in sizes}
             )
-
-    def _duplicates(self) -> Iterator[Finding]:
-        """Both sides can agree on duplicates, since the reference is given the candidate's settings."""
-        spec, counts = self._judge.spec, (self._twins[True], self._twins.total())
-        if spec.nms == "none":
-            if message := too_many_twins(*counts):
-                hint = "export it with --nms hard, or state --nms none here to accept them"
-                yield Finding("nms-missing", message, hint)
-        elif message := mostly_twins(*counts, soft=spec.nms.startswith("soft")):
-            name = (
-                "sigma"
-                if spec.nms == "soft-gaussian"
-                else "small_box_iou"
-                if (spec.small_box_iou or 0) > spec.iou
-                else "iou"
-            )
-            hint = (
-                f"export it with a lower {flag(name)}, or accept them with {flag(name)} {getattr(spec, name)}"
-            )
-            yield Finding("mostly-duplicates", message, hint)
 
     def _unexercised(self, heads: HeadDifference | None) -> Unexercised:
         head = self.claims.head

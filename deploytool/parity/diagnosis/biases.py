@@ -6,7 +6,7 @@ import numpy as np
 
 from deploytool.boxes.geometry import Floats, centres
 from deploytool.compare.bias import EDGES, SCORE, Bias
-from deploytool.parity.diagnosis.outputs import PIXELS
+from deploytool.parity.diagnosis.outputs import PIXELS, PROBABILITIES
 from deploytool.parity.results import Cause
 from deploytool.parity.tally import biased_boxes
 from deploytool.spec.tolerances import Tolerances
@@ -41,7 +41,7 @@ def _typical(errors: Floats) -> float:
 
 
 def _score_fits(expected: Floats, actual: Floats, boxes: str) -> Iterator[Fit]:
-    hint = "return each class's probability as it is"
+    hint = PROBABILITIES
     factor, offset = float(np.median(actual / expected)), float(np.median(actual - expected))
     message = f"the scores of its {boxes} are multiplied by {factor:.4g}"
     yield Cause("scores-changed", message, hint, factor), actual - expected * factor

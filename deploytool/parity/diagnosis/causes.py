@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.graph import audit
 from deploytool.parity.claims import Claims
@@ -15,7 +14,7 @@ from deploytool.parity.diagnosis.outputs import output_theories
 from deploytool.parity.diagnosis.residue import describe, network_drift
 from deploytool.parity.diagnosis.sample import FEWEST_EXPLAINED, Case, Theory, count_unmatched, unmatched
 from deploytool.parity.diagnosis.suppression import Suspects
-from deploytool.parity.halves import Planted
+from deploytool.parity.halves import Halves
 from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Facts
@@ -56,42 +55,40 @@ class Evidence:
     cases: Sequence[Case]  # none if the sample's boxes agree
     tally: Tally
     stages: Sequence[Stage]
-    heads: HeadDifference | None
-    scene_judge: Judge
-    scenes: Sequence[Planted]  # none if the post-processing was right on them
+    halves: Halves
 
 
 def likely_causes(evidence: Evidence) -> list[Cause]:
     """Returns what the graph shows, then the theories that hold on the sample or on the planted scenes."""
-    judge, reference = evidence.judge, evidence.reference
+    judge, reference, halves = evidence.judge, evidence.reference, evidence.halves
     known = other_settings(reference, judge.spec) or other_head(reference, evidence.claims.contract)
-    if known and (evidence.cases or evidence.heads):
+    if known and (evidence.cases or halves.heads):
         return known
-    if not evidence.cases and not evidence.scenes:
-        inquiry = _Inquiry(evidence, [], judge, evidence.tally)
-        return [*inquiry.causes, *([network_drift([], judge)] if evidence.heads else [])]
+    inquiry = _Inquiry(evidence, evidence.cases, judge, evidence.tally)
+    if not evidence.cases and not halves.scenes:
+        return [*inquiry.causes, *([network_drift([], judge)] if halves.heads else [])]
 
-    sample = _Inquiry(evidence, evidence.cases, judge, evidence.tally)
-    sample.try_theories()
-    readable = any(len(case.actual) for case in sample.cases) and not any(
-        case.actual.defects() for case in sample.cases
-    )
-    if not sample.causes and evidence.scenes and (readable or not evidence.cases):
-        tally = Tally(evidence.scene_judge, evidence.candidate.input_size)
-        for _, judged in evidence.scenes:
-            tally.add(judged)
-        cases = [
-            Case(None, None, judged.expected, judged.actual, anchors, judged.excused)
-            for anchors, judged in evidence.scenes
-        ]
-        planted = _Inquiry(evidence, cases, evidence.scene_judge, tally)
-        planted.try_theories()
+    inquiry.try_theories()
+    has_boxes = not evidence.cases or any(len(case.actual) for case in evidence.cases)
+    if halves.scenes and not inquiry.causes and has_boxes and not inquiry.has_malformed_boxes():
+        planted = _on_planted_scenes(evidence)
         # Identical duplicates and a grid of equal boxes fit more theories than photos do.
         if not evidence.cases or (planted.causes and not planted.unexplained()):
-            sample = planted
-    if sample.unexplained() and not any(case.actual.defects() for case in sample.cases):
-        sample.causes += filter(None, [describe(sample.cases, sample.judge, evidence.stages)])
-    return sample.causes
+            inquiry = planted
+    if inquiry.unexplained() and not inquiry.has_malformed_boxes():
+        inquiry.causes += filter(None, [describe(inquiry.cases, inquiry.judge, evidence.stages)])
+    return inquiry.causes
+
+
+def _on_planted_scenes(evidence: Evidence) -> "_Inquiry":
+    judge, cases = evidence.halves.scene_judge, []
+    tally = Tally(judge, evidence.candidate.input_size)
+    for anchors, judged in evidence.halves.scenes:
+        tally.add(judged)
+        cases.append(Case(None, None, judged.expected, judged.actual, anchors, judged.excused))
+    inquiry = _Inquiry(evidence, cases, judge, tally)
+    inquiry.try_theories()
+    return inquiry
 
 
 class _Inquiry:
@@ -144,9 +141,12 @@ class _Inquiry:
             sum(image.real + image.tail for image in judged) > max(left, FEWEST_EXPLAINED - 1)
         )
 
+    def has_malformed_boxes(self) -> bool:
+        return any(case.actual.defects() for case in self.cases)
+
     def _fits_the_heads(self, cause: Cause) -> bool:
         """A change of the boxes cannot be all the fault of a network whose scores differ, nor the reverse."""
-        heads = self._evidence.heads
+        heads = self._evidence.halves.heads
         if heads and cause.code.startswith("box-"):
             return not heads.classes
         return not (heads and heads.parts and cause.code == "scores-changed")

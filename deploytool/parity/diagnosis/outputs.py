@@ -19,6 +19,7 @@ from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
 PIXELS = "return x1, y1, x2, y2 in the pixels of the network's input"
+PROBABILITIES = "return each class's probability as it is"
 TO_XYXY: dict[str, Callable[[Floats], Floats]] = {
     "x1, y1, x2, y2": lambda boxes: boxes,
     "centre x, centre y, width, height": from_cxcywh,
@@ -31,7 +32,9 @@ def output_theories(cases: Sequence[Case], judge: Judge, size: tuple[int, int]) 
     """The plainest first, since the first of equally good ones wins."""
     tolerances = judge.tolerances
     yield from _classes(*_pairs(cases, "classes", tolerances))
-    yield from _scores(*_pairs(cases, "scores", tolerances), judge.spec)
+    same_boxes = _pairs(cases, "scores", tolerances)
+    yield from _scores(*same_boxes, judge.spec)
+    yield from _scores_of_one_class(*same_boxes, tolerances)
     yield Theory(
         Cause("box-clipped", "its boxes are clipped to the input", "clip on both sides or on neither"),
         lambda case: replace(
@@ -100,7 +103,7 @@ def _classes(expected: Detections, actual: Detections) -> Iterator[Theory]:
 
 
 def _scores(expected: Detections, actual: Detections, spec: Suppression) -> Iterator[Theory]:
-    hint = "return each class's probability as it is"
+    hint = PROBABILITIES
     undoing = {
         "went through a sigmoid twice": lambda scores: np.log(scores / (1 - scores)),
         "are logits": lambda scores: 1 / (1 + np.exp(-scores)),
@@ -119,6 +122,26 @@ def _scores(expected: Detections, actual: Detections, spec: Suppression) -> Iter
         yield Theory(cause, partial(_scaled_before_the_threshold, factor, spec))
         cause = Cause("scores-changed", f"its scores are off by {offset:+.4g}", hint, offset)
         yield Theory(cause, partial(_changing, "scores", lambda scores: scores - offset))
+
+
+def _scores_of_one_class(
+    expected: Detections, actual: Detections, tolerances: Tolerances
+) -> Iterator[Theory]:
+    wrong = expected.classes[np.abs(actual.scores - expected.scores) > tolerances.score]
+    for class_index, _ in Counter(wrong.tolist()).most_common(1):
+        rows = expected.classes == class_index
+        factor = float(np.median(actual.scores[rows] / expected.scores[rows]))
+        message = f"its scores of class {class_index} are multiplied by {factor:.4g}"
+        yield Theory(
+            Cause("scores-changed", message, PROBABILITIES, factor),
+            partial(_class_unscaled, class_index, factor),
+        )
+
+
+def _class_unscaled(class_index: int, factor: float, case: Case) -> Case:
+    return _changing(
+        "scores", lambda scores: scores / np.where(case.actual.classes == class_index, factor, 1), case
+    )
 
 
 def _scaled_before_the_threshold(factor: float, spec: Suppression, case: Case) -> Case:

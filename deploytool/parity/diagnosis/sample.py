@@ -18,7 +18,7 @@ from deploytool.spec.tolerances import Tolerances
 
 FEWEST_EXPLAINED = 3  # boxes, on which a theory must hold
 # Images, and anchors in all. Those that agree are kept too, because they rule theories out.
-ROOM = {"real": (48, 12_000), "excused": (32, 6_000), "same": (16, 3_000)}
+ROOM = {"real": (48, 12_000), "tail": (32, 6_000), "excused": (32, 6_000), "same": (16, 3_000)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Sample:
         self._cases: dict[str, list[Case]] = {kind: [] for kind in ROOM}
 
     def add(self, file: ImageFile, placement: Placement, judged: Judgement, head: HeadOutput | None) -> None:
-        kind = "real" if judged.real or judged.tail else "excused" if judged.unmatched else "same"
+        kind = "real" if judged.real else "tail" if judged.tail else "excused" if judged.unmatched else "same"
         kept, (images, rows) = self._cases[kind], ROOM[kind]
         if (
             len(kept) >= images
@@ -69,7 +69,7 @@ class Sample:
         return [case for kept in self._cases.values() for case in kept]
 
     def differing(self) -> list[Case]:
-        return self._cases["real"] or self._cases["excused"]
+        return [*self._cases["real"], *self._cases["tail"]] or self._cases["excused"]
 
 
 def _rows(case: Case) -> int:
