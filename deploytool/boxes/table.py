@@ -37,7 +37,10 @@ def unjoined(
 ) -> dict[str, NDArray[np.float32]]:
     """Returns outputs of these shapes that join into this table for every image. Prototypes are zero."""
     outputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    if not head.axes:
+    own_axes = "BCN" if head.channel_axis == 1 else "BNC"
+    if not head.axes or (
+        head.axes == (own_axes,) and len(head.outputs[0]) == 1 and head.roles == list(head.widths)
+    ):
         outputs[head.outputs[0][0]][:] = table
         return outputs
     # Joining the positions of each output's values shows where they go. Float32 holds them in two digits.

@@ -17,6 +17,7 @@ ARITHMETIC: dict[str, Callable[[float, float], float]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
 }
+COUNTING = {"Min", "Max", "Concat", "Clip", "ReduceMin", "Where", *ARITHMETIC}
 Evaluate = Callable[[str], float]
 
 
@@ -28,7 +29,7 @@ def count_in_a_crowd(flow: Flow, name: str) -> float:
         if (constant := flow.scalar(tensor)) is not None:
             return constant
         step = _producer(flow, tensor)
-        if step is None or not step.inputs or depth > DEEPEST_FORMULA:
+        if step is None or step.op not in COUNTING or not step.inputs or depth > DEEPEST_FORMULA:
             return math.inf
         return _result(flow, step, lambda operand: value(operand, depth + 1))
 

@@ -38,6 +38,6 @@ class DuplicateTally:
             name = "sigma" if spec.nms == "soft-gaussian" else name
             yield Finding(
                 "mostly-duplicates",
-                f"{duplicates} of its {boxes} boxes overlap a better one by IoU over {self._overlap}",
-                f"export it with a lower {flag(name)}, or accept them with {flag(name)} {getattr(spec, name)}",
+                f"{duplicates} of its {boxes} boxes overlap a better one by over {self._overlap}",
+                f"export it with a lower {flag(name)}, or accept it with {flag(name)} {getattr(spec, name)}",
             )

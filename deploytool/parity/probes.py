@@ -99,7 +99,7 @@ class ProbeJudge:
         listed = ", ".join("{}x{}".format(*size) for size in compared or outputs)
         if not compared:
             return Outcome(
-                Probe("sizes", "inconclusive", f"it runs at {listed}, where the reference does not")
+                Probe("sizes", "inconclusive", f"it runs at {listed}, where the reference cannot be run")
             )
         return Outcome(Probe("sizes", "passed", listed))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from deploytool.compare.budgets import Budgets
 from deploytool.compare.judging import Judge
 from deploytool.graph import audit
 from deploytool.parity.claims import Claims
@@ -135,11 +136,15 @@ class _Inquiry:
     def unexplained(self) -> bool:
         if not self.causes or self._bias_explains_all:
             return bool(self.cases) and not self.causes
-        judged = (self.judge(case.expected, case.actual, case.anchors) for case in self.cases)
         left = LEFTOVER_SHARE * self._at_first
-        return count_unmatched(self.cases, self.judge.tolerances) > left and (
-            sum(image.real + image.tail for image in judged) > max(left, FEWEST_EXPLAINED - 1)
-        )
+        if count_unmatched(self.cases, self.judge.tolerances) <= left:
+            return False
+        budgets, real = Budgets(self.judge), 0
+        for case in self.cases:
+            judged = self.judge(case.expected, case.actual, case.anchors)
+            budgets.add(judged)
+            real += judged.real
+        return real > max(left, FEWEST_EXPLAINED - 1) or budgets.long_tail() is not None
 
     def has_malformed_boxes(self) -> bool:
         return any(case.actual.defects() for case in self.cases)
