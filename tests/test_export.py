@@ -222,7 +222,7 @@ def test_a_size_that_tracing_fixed_fails_the_check(cli, out, tmp_path):
         "    return Then(lambda head: head[:, :, : int(head.shape[2])])\n"
     )
     arguments = ["export", f"{tmp_path / 'baked.py'}:make", "-o", out, "--input-shape", 256]
-    assert cli(*arguments, "--dynamic", "all").refused("[1,3,384,384]", "--dynamic batch", status=1)
+    assert cli(*arguments, "--dynamic", "all").refused("[1,3,768,768]", "--dynamic batch", status=1)
     assert not out.exists()
     assert cli(*arguments, "--dynamic", "batch").status == 0
 

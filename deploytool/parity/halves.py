@@ -16,7 +16,7 @@ from deploytool.heads.settings import Settings
 from deploytool.parity.cutting import SplitModel, split_at_head
 from deploytool.parity.probes import Outcome, describe_fault
 from deploytool.parity.results import Finding, Probe
-from deploytool.release.scenes import borderline, class_rivals, crowd, every_class_and_size
+from deploytool.release.scenes import borderline, class_rivals, crowd, every_class_and_size, graded_overlaps
 from deploytool.runs.live import Live
 from deploytool.runs.subject import Facts, Subject
 from deploytool.runtimes.ort import OnnxModel
@@ -142,8 +142,8 @@ def _planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, jud
             update={"max_det": min(spec.max_det, unstated.get("max_candidates", MOST_BOXES))}
         )
         runs.append(split.run_scene(every_class_and_size, fewer))
-    if candidate.contract:  # nothing else says how classes are to compete
-        runs.append(split.run_scene(class_rivals, spec))
+    if candidate.contract:  # nothing else says exactly how boxes and classes are to compete
+        runs += [split.run_scene(scene, spec) for scene in (graded_overlaps, class_rivals)]
     if settings.is_stated("max_det") and room >= spec.max_det:
         depth = spec.max_candidates if settings.is_stated("max_candidates") else spec.max_det + SHALLOW_CROWD
         depth = min(depth, unstated.get("max_candidates", depth))

@@ -18,7 +18,7 @@ FILLED = 0.7  # of a cell's side, by its box
 SHORTEST_SIDE = 4
 OTHER_CLASS_EVERY = 16
 IOU_MARGIN, SCORE_MARGIN = 0.01, 0.01  # the second is a share of the threshold
-RIVALS, OVERHANG_PX = 3, 5
+PAIRS, RIVALS, OVERHANG_PX = 25, 3, 5
 LOWEST_PROBED_CONF = 5e-4  # under this, the margin is within the error of a runtime's sigmoid
 
 
@@ -90,6 +90,16 @@ def borderline(stage: Stage, spec: Suppression) -> Floats | None:
             scores.append(score)
     classes = np.full(len(boxes), stage.classes[0])
     objects = Detections(np.array(boxes, np.float32), np.array(scores, np.float32), classes)[: stage.anchors]
+    return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
+
+
+def graded_overlaps(stage: Stage, spec: Suppression) -> Floats:
+    """Returns a table of pairs whose IoUs rise from 0 to 1, on which each method and threshold differs."""
+    outer = _apart(PAIRS, stage.size)
+    insets = (outer[:, 2] - outer[:, 0]) * (1 - (np.arange(PAIRS) + 0.3) / PAIRS) / 2
+    boxes = np.vstack([outer, outer + np.outer(insets, [1, 0, -1, 0])]).astype(np.float32)
+    scores = spec.conf + (1 - spec.conf) * np.linspace(0.95, 0.75, len(boxes), dtype=np.float32)
+    objects = Detections(boxes, scores, np.full(len(boxes), stage.classes[0]))[: stage.anchors]
     return encode(objects, _anchors_for(objects, stage), stage.head, stage.anchors, stage.size)
 
 
