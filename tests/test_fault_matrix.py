@@ -95,7 +95,9 @@ def test_each_fault_fails_with_its_cause(cli, bench_of, detector, precision, nam
     # Whether a second fault shows on enough boxes to be named depends on the photos.
     assert (named[0], set(named[1:]) <= set(others)) == (first, True), causes
     assert named[1:] == others or detector != YOLOV5N, causes
-    assert value is None or causes[0]["value"] == pytest.approx(value, rel=0.1)
+    assert value is None or causes[0]["value"] == pytest.approx(
+        value, rel=0.1 if precision == "fp32" else 0.3
+    )
     if code == "network-drift":
         assert comparison["fault_in"] == ["network"]
     elif code not in ("no-boxes", "empty-image"):

@@ -59,9 +59,9 @@ class BiasTally:
             self._errors.append(_signed_errors(expected, actual))
             self._pairs.append((replace(expected, extras={}), replace(actual, extras={})))
 
-    def strongest(self) -> Bias | None:
-        """Returns the bias that holds the most error, which is the one that describes the fault best."""
-        return max(self._biases(), key=lambda pair: pair[0], default=(0, None))[1]
+    def biases(self) -> list[Bias]:
+        """Returns the biased groups, first the one that holds the most error."""
+        return [bias for _, bias in sorted(self._biases(), key=lambda pair: -pair[0])]
 
     def _biases(self) -> Iterator[tuple[float, Bias]]:
         """Yields each group's bias that is beyond its limit, after the squared error that it holds in all."""

@@ -67,9 +67,9 @@ class Tally:
         counts.differing_images += bool(judged.real)
 
     @cached_property
-    def bias(self) -> Bias | None:
+    def biases(self) -> list[Bias]:
         """For after the last image."""
-        return self._biases.strongest()
+        return self._biases.biases()
 
     def distributions(self) -> Distributions:
         reference, candidate = map(tuple, self._scores.tolist())
@@ -96,8 +96,8 @@ class Tally:
             yield Finding("boxes-differ", message, SEE_THE_IMAGES)
         elif excess := self.budgets.long_tail():
             yield Finding("boxes-differ", excess, SEE_THE_IMAGES)
-        elif self.bias and not (extras_differ and self.bias.quantity not in (SCORE, *EDGES)):
-            message = f"{describe_bias(self.bias, names)}; rounding has no such direction"
+        elif self.biases and not (extras_differ and self.biases[0].quantity not in (SCORE, *EDGES)):
+            message = f"{describe_bias(self.biases[0], names)}; rounding has no such direction"
             yield Finding("systematic-drift", message, "see the diagnosis")
         elif excess := self.budgets.too_many_excuses(proven):
             hint = "look for a shifted threshold" if proven else "a reference with a raw head, which can tell"

@@ -112,10 +112,13 @@ class _Inquiry:
             return
         # A class, a score and a box can each be wrong, but then no pairs are left to learn from.
         theories = output_theories(self.cases, self.judge, evidence.candidate.input_size)
-        bias, names = self._tally.bias, evidence.claims.settings.names or ()
-        biased = bias_cause(bias, names, tolerances) if bias else None
-        biased = biased if biased and self._fits_the_heads(biased) else None
         theories = (theory for theory in theories if self._fits_the_heads(theory.cause))
+        # A group that is only partly biased fits no simple change, but a purer one may.
+        names, biases = evidence.claims.settings.names or (), self._tally.biases
+        fits = ((bias_cause(bias, names, tolerances), bias) for bias in biases)
+        biased, bias = next(
+            ((cause, bias) for cause, bias in fits if cause and self._fits_the_heads(cause)), (None, None)
+        )
         in_part = bool(bias and (bias.group or bias.class_index is not None))
         theory = best_theory(theories, self.cases, tolerances)
         # Most of a bias can be within the tolerances, where no theory sees it.
@@ -215,7 +218,9 @@ def best_theory(theories: Iterable[Theory], cases: Sequence[Case], tolerances: T
     best, most = None, 0.0
     for theory in theories:
         change = unmatched(list(map(theory.undo, cases)), tolerances) - before
-        explained, introduced = -np.minimum(change, 0).sum(1), np.maximum(change, 0).sum()
+        mended, introduced = -np.minimum(change, 0), np.maximum(change, 0).sum()
+        # To drop a missing box does not explain the extra one that stands in its place.
+        explained = np.minimum(mended, np.maximum(before - before[:, ::-1], 0) + mended[:, ::-1]).sum(1)
         gain = explained.sum() - introduced
         fewest = FEWEST_FOR_A_SEARCH if theory.searched else FEWEST_EXPLAINED
         holds = (

@@ -12,7 +12,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, from_cxcywh, sides
 from deploytool.boxes.suppress import postprocess
 from deploytool.compare.judging import Judge
-from deploytool.compare.matching import match
+from deploytool.compare.matching import match, match_objects
 from deploytool.parity.diagnosis.sample import Case, Theory
 from deploytool.parity.results import Cause
 from deploytool.spec.suppression import Suppression
@@ -46,6 +46,7 @@ def output_theories(cases: Sequence[Case], judge: Judge, size: tuple[int, int]) 
         ),
     )
     yield from _boxes(*_pairs(cases, "boxes_xyxy", tolerances), tolerances, size)
+    yield from _some_boxes_moved(cases, tolerances)
     yield Theory(
         Cause("box-scale", "its boxes are in the pixels of the original pictures", PIXELS),
         lambda case: (
@@ -187,6 +188,27 @@ def _boxes(
             what += f", and moved by {offset[0]:+.3g}, {offset[1]:+.3g} px"
         cause = Cause("box-scale", f"its boxes are{layout} {what}", PIXELS, float(scale[0]))
         yield Theory(cause, partial(_changing, "boxes_xyxy", partial(_unscaled, convert, scale, offset)))
+
+
+def _some_boxes_moved(cases: Sequence[Case], tolerances: Tolerances) -> Iterator[Theory]:
+    """The boxes that differ are all moved alike, whatever sets them apart from the others."""
+    errors = []
+    for case in cases:
+        missing, extra = case.leftovers(tolerances)
+        pairs = match_objects(missing, extra)
+        errors.append(extra.boxes_xyxy[pairs.actual] - missing.boxes_xyxy[pairs.expected])
+    if not sum(map(len, errors)):
+        return
+    offset = np.median(np.concatenate(errors), axis=0)
+
+    def undo(case: Case) -> Case:
+        moved = np.ones((len(case.actual), 1), np.float32)
+        moved[match(case.expected, case.actual, tolerances).actual] = 0
+        return _changing("boxes_xyxy", lambda boxes: boxes - offset * moved, case)
+
+    message = f"some of its boxes are moved by {', '.join(f'{px:+.3g}' for px in offset)} px"
+    cause = Cause("box-offset", message, PIXELS, float(offset[np.abs(offset).argmax()]))
+    yield Theory(cause, undo, searched=True)
 
 
 def _unscaled(
