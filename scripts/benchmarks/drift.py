@@ -1,4 +1,4 @@
-"""How far rounding moves the candidates of a YOLOv5 model. The tolerances of `verify` come from this."""
+"""How far rounding moves the candidates of a YOLOv5 model."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -69,8 +69,10 @@ def likely_causes(evidence: Evidence) -> list[Cause]:
     if not evidence.cases and not halves.scenes:
         return [*inquiry.causes, *([network_drift([], judge)] if halves.heads else [])]
 
-    inquiry.try_theories()
+    # Any theory that removes boxes would seem to explain a candidate that has none.
     has_boxes = not evidence.cases or any(len(case.actual) for case in evidence.cases)
+    if has_boxes:
+        inquiry.try_theories()
     if halves.scenes and not inquiry.causes and has_boxes and not inquiry.has_malformed_boxes():
         planted = _on_planted_scenes(evidence)
         # Identical duplicates and a grid of equal boxes fit more theories than photos do.
