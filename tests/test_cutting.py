@@ -16,7 +16,7 @@ from deploytool.heads.families import FAMILIES, YOLOV8
 from deploytool.heads.probe import choose_shape, photo_like
 from deploytool.parity.cutting import split_at_head
 from deploytool.release import scenes as made_up
-from deploytool.release.scenes import Stage, borderline, crowd
+from deploytool.release.scenes import TableForm, borderline, crowd
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import PRESETS
@@ -184,7 +184,7 @@ HEADS = {head.name: (head, anchors) for head, anchors in heads()}
 
 
 def decoded(scene, head, anchors, dtype=np.float32):
-    table = scene(Stage(head, anchors, (640, 640), np.dtype(dtype)), SPEC).astype(dtype)
+    table = scene(TableForm(head, anchors, (640, 640), np.dtype(dtype)), SPEC).astype(dtype)
     return decode_batch(table[None], head, (640, 640))[0]
 
 

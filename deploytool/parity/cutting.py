@@ -24,14 +24,14 @@ from deploytool.heads.probe import InputShape
 from deploytool.heads.survey import final_boxes, nms_in_graph
 from deploytool.release.old_nms import tensors_at
 from deploytool.release.recovery import earliest_cut
-from deploytool.release.scenes import Stage
+from deploytool.release.scenes import TableForm
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.head import BOX_CHANNELS, Head, Size
 from deploytool.spec.metadata import without_nms_claims
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import TO_CHANNELS_LAST
 
-Scene = Callable[[Stage, Suppression], Floats | None]
+Scene = Callable[[TableForm, Suppression], Floats | None]
 
 
 def split_at_head(model: OnnxModel, shape: InputShape) -> "SplitModel | None":
@@ -71,13 +71,13 @@ class SplitModel(ABC):
         types = {tensor.data_type for tensor in flow.constants.values()}
         types |= {step.attribute("to") for step in flow.steps if step.op == "Cast"}
         halves = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
-        return self._stage().dtype.itemsize >= 4 and not types & halves and not flow.is_quantised()
+        return self._table_form().dtype.itemsize >= 4 and not types & halves and not flow.is_quantised()
 
     @abstractmethod
     def _up_to_the_head(self) -> onnx.ModelProto: ...
 
     @abstractmethod
-    def _stage(self) -> Stage: ...
+    def _table_form(self) -> TableForm: ...
 
     @abstractmethod
     def _planted(self, table: Floats) -> tuple[Outputs, Floats]:
@@ -86,7 +86,7 @@ class SplitModel(ABC):
     def run_scene(self, scene: Scene, spec: Suppression) -> tuple[Anchors, FinalBoxes] | None:
         """Returns the scene's head, and the boxes that the post-processing makes of it."""
         try:
-            if (table := scene(self._stage(), spec)) is None:
+            if (table := scene(self._table_form(), spec)) is None:
                 return None
             tensors, table = self._planted(table)
             outputs = self._postprocessing.on(tensors, self._model, self._shape)
@@ -187,10 +187,10 @@ class _AtNamedOutputs(SplitModel):
         outputs = {name: np.empty(shape, np.float32) for name, shape in self._shapes.items()}
         return tuple(joined(outputs, self.head, NUMPY).shape)
 
-    def _stage(self) -> Stage:
+    def _table_form(self) -> TableForm:
         floats = (dtype for dtype in self._types_at_the_cut().values() if dtype.kind == "f")
         coarsest = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
-        return Stage(self.head, self._table_shape[3 - self.head.channel_axis], self._size, coarsest)
+        return TableForm(self.head, self._table_shape[3 - self.head.channel_axis], self._size, coarsest)
 
     def _planted(self, table: Floats) -> tuple[Outputs, Floats]:
         types = self._types_at_the_cut()
@@ -216,8 +216,8 @@ class _AtProvenCut(SplitModel):
     def _up_to_the_head(self) -> onnx.ModelProto:
         return self._raw
 
-    def _stage(self) -> Stage:
-        return Stage(self.head, self._cut.parts[0].anchors, self._size, self._cut.parts[-1].dtype)
+    def _table_form(self) -> TableForm:
+        return TableForm(self.head, self._cut.parts[0].anchors, self._size, self._cut.parts[-1].dtype)
 
     def _planted(self, table: Floats) -> tuple[Outputs, Floats]:
         cut = self._cut
