@@ -17,10 +17,10 @@ from deploytool.boxes.geometry import (
     iou,
     well_formed,
 )
-from deploytool.boxes.ragged import by_turn, places_in_run, run_starts, spread
+from deploytool.boxes.nearby import centred_in, clusters_of
+from deploytool.boxes.ragged import by_turn, places_in_run, run_starts
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
-COUNTED_PER_CLASS = 100  # in one image
 NONE = -1
 
 
@@ -32,6 +32,10 @@ class Objects:
     categories: Indices
     crowds: Mask
 
+    def count(self, categories: Indices) -> int:
+        """How many single objects are of these categories."""
+        return int(np.isin(self.categories[~self.crowds], categories).sum())
+
 
 @dataclass(frozen=True, eq=False)
 class Hits:
@@ -42,7 +46,7 @@ class Hits:
     scores: Floats
     hit: Mask  # [M,10], for each of THRESHOLDS
     ignored: Mask  # [M,10]: it finds no object, but lies in a crowd
-    counted: Mask  # towards AP
+    ranks: Indices  # from 0, among the boxes of its image and category
     objects: Indices  # the one that it finds at IoU 0.5, numbered through the images given; or NONE
     repeats: Mask  # it lies on an object that a better box has found
 
@@ -67,18 +71,16 @@ def find_hits(
     truths = np.concatenate([each.boxes_xyxy for each in objects])
     crowds = np.concatenate([each.crowds for each in objects])
     own_keys = np.concatenate([number << 32 | each.categories for number, each in enumerate(objects)])
-    by_key = np.argsort(own_keys, kind="stable")
-    first, end = (np.searchsorted(own_keys[by_key], keys, side) for side in ("left", "right"))
-    box, target = spread(first, end - first)
-    target = by_key[target]
-    boxes: Doubles = found.boxes_xyxy[rows[box]].astype(np.float64)
+    ranked: Doubles = found.boxes_xyxy[rows].astype(np.float64)
+    box, target = centred_in(ranked, keys, truths, own_keys)
+    boxes = ranked[box]
     overlap, crowd = iou(boxes, truths[target]), crowds[target]
 
     in_crowd = np.zeros(len(rows))
     covered = intersection(boxes[crowd], truths[target[crowd]]) / np.maximum(area(boxes[crowd]), TINY)
     np.maximum.at(in_crowd, box[crowd], covered)
     close = (overlap >= THRESHOLDS[0]) & ~crowd
-    chosen = _greedily(keys, box[close], target[close], overlap[close], len(truths))
+    chosen = _greedily(box[close], target[close], overlap[close], len(rows), len(truths))
     hit = chosen != NONE
     ignored = ~hit & (in_crowd[:, None] >= THRESHOLDS)
     return Hits(
@@ -87,23 +89,26 @@ def find_hits(
         scores=found.scores[rows],
         hit=hit,
         ignored=ignored,
-        counted=places_in_run(keys) < COUNTED_PER_CLASS,
+        ranks=places_in_run(keys),
         objects=chosen[:, 0].copy(),
         repeats=(np.bincount(box[close], minlength=len(rows)) > 0) & ~hit[:, 0] & ~ignored[:, 0],
     )
 
 
-def _greedily(keys: Indices, box: Indices, target: Indices, overlap: Floats, objects: int) -> Indices:
+def _greedily(box: Indices, target: Indices, overlap: Floats, boxes: int, objects: int) -> Indices:
     """[M,10]: best box first, each takes the free object that it overlaps most, and the later of equals.
 
-    Images and categories do not affect each other, so the n-th box of each takes its turn at once.
+    Boxes that contend for different objects do not affect each other, so the n-th box of every cluster
+    takes its turn at once.
     """
-    order = np.lexsort((-target, -overlap, box))
+    cluster = clusters_of(box, boxes + target)
+    order = np.lexsort((-target, -overlap, box, cluster))
     box, target, enough = box[order], target[order], overlap[order, None] >= THRESHOLDS
-    contenders, pair_of = np.unique(box, return_inverse=True)
-    chosen = np.full((len(keys), len(THRESHOLDS)), NONE, np.intp)
+    contenders = run_starts(box)
+    turns = np.repeat(places_in_run(cluster[order][contenders]), np.diff(contenders, append=len(box)))
+    chosen = np.full((boxes, len(THRESHOLDS)), NONE, np.intp)
     taken = np.zeros((objects, len(THRESHOLDS)), np.bool_)
-    for pairs in by_turn(places_in_run(keys[contenders])[pair_of]):
+    for pairs in by_turn(turns):
         offers = np.where(enough[pairs] & ~taken[target[pairs]], pairs[:, None], len(box))
         best = np.minimum.reduceat(offers, run_starts(box[pairs]))
         row, level = np.nonzero(best < len(box))

@@ -29,6 +29,7 @@ HIGH_SCORE = 0.5
 INSIDE = 0.9  # of the smaller box's area
 APART = 0.1  # of the side
 TINY_SIDE = 16
+GAUSSIAN_REACH = 2  # widths: oriented boxes overlap as Gaussians, which is nothing beyond this
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,21 +81,28 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
 
 def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Floats, Mask]:
     """The pairs over that IoU or with one box inside the other, their IoU, and which are inside."""
-    # Each coordinate in one piece makes the table of all pairs twice as fast.
-    shapes, areas, rows = np.asfortranarray(ranked.shapes), area(ranked.boxes_xyxy), np.arange(len(ranked))
-    parts = []
+    oriented, upright = "angles" in ranked.extras, ranked.upright().boxes_xyxy
+    reach = sides(upright)[:, 0] * np.float32(GAUSSIAN_REACH * oriented)
+    # From left to right, a box need only be held against those that start before it ends.
+    order = np.argsort(upright[:, 0] - reach)
+    left, right = (upright[:, 0] - reach)[order], (upright[:, 2] + reach)[order]
+    # Each coordinate in one piece makes the table of pairs twice as fast.
+    shapes, areas = np.asfortranarray(ranked.shapes[order]), area(ranked.boxes_xyxy)[order]
+    rows, parts = np.arange(len(ranked)), []
     for block in blocks(max(1, len(rows)), len(rows)):
-        own, later = shapes[block, None], slice(block.start, None)
+        end = np.searchsorted(left, right[block].max(initial=-np.inf), "right")
+        own, later = shapes[block, None], slice(block.start, end)
         overlaps = iou(own, shapes[later])
         inside = (
             intersection(own, shapes[later]) > INSIDE * np.minimum(areas[block, None], areas[later]) + TINY
         )
-        inside &= "angles" not in ranked.extras
+        inside &= not oriented
         wanted = ((overlaps > np.float32(floor)) | inside) & (rows[block, None] < rows[later])
-        better, worse = np.nonzero(wanted)
-        parts.append((better + block.start, worse + block.start, overlaps[wanted], inside[wanted]))
+        one, other = (order[places + block.start] for places in np.nonzero(wanted))
+        parts.append((np.minimum(one, other), np.maximum(one, other), overlaps[wanted], inside[wanted]))
     better, worse, ious, inside = map(np.concatenate, zip(*parts, strict=True))
-    return better, worse, ious, inside
+    by_rank = np.argsort(better * len(rows) + worse)
+    return better[by_rank], worse[by_rank], ious[by_rank], inside[by_rank]
 
 
 def _apart(a: Floats, b: Floats) -> Mask:

@@ -9,21 +9,32 @@ from deploytool.boxes.geometry import Doubles, Floats, Indices, Mask, blocks
 from deploytool.boxes.hits import NONE, THRESHOLDS, Hits, Objects
 
 RECALLS = np.linspace(0, 1, 101)
+COCO_MAX_DETS = 100  # the boxes of one category in one image that pycocotools counts by default
 
 
 class Sample:
     """Labelled images, each counted as often as a column of `weights` [images,R] says."""
 
     def __init__(
-        self, objects: Sequence[Objects], images: Indices, categories: Indices, weights: Floats | None = None
+        self,
+        objects: Sequence[Objects],
+        images: Indices,
+        categories: Indices,
+        weights: Floats | None = None,
+        max_det: int = COCO_MAX_DETS,
     ) -> None:
-        """`images` numbers them from 0, in the order that settles equal scores."""
+        """`images` numbers them from 0, in the order that settles equal scores.
+
+        `max_det` boxes are counted if an image has more objects than COCO's usual number could find.
+        """
         self._weights = np.ones((len(images), 1), np.float32) if weights is None else weights
         own = [each.categories[~each.crowds] for each in objects]
         category, image = np.concatenate(own), np.repeat(images, list(map(len, own)))
         judged = np.isin(category, categories[categories != NONE])
         self._categories, place = np.unique(category[judged], return_inverse=True)
         self.objects = len(place)
+        crowded = np.bincount(image[judged]).max(initial=0) > COCO_MAX_DETS
+        self.max_dets = max(max_det, COCO_MAX_DETS) if crowded else COCO_MAX_DETS
         counts = csr_array(
             (np.ones(len(place)), (place, image[judged])), (len(self._categories), len(images))
         )
@@ -31,7 +42,7 @@ class Sample:
 
     def average_precisions(self, hits: Hits) -> Doubles:
         """[R,10], for each IoU threshold: the mean over the categories that have objects."""
-        rows = np.flatnonzero(hits.counted)
+        rows = np.flatnonzero(hits.ranks < self.max_dets)
         rows = rows[np.lexsort((hits.images[rows], -hits.scores[rows], hits.categories[rows]))]
         starts, ends = (
             np.searchsorted(hits.categories[rows], self._categories, side) for side in ("left", "right")

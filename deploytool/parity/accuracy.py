@@ -12,8 +12,9 @@ from deploytool.parity.results import Accuracy, Finding, Precisions
 
 
 class Scorecard:
-    def __init__(self, truth: GroundTruth, categories: Indices, max_drop: float) -> None:
+    def __init__(self, truth: GroundTruth, categories: Indices, max_drop: float, max_det: int) -> None:
         self._truth, self._categories, self._max_drop = truth, categories, max_drop
+        self._most_boxes = max_det  # a model without a contract may return more
         self._objects: list[Objects] = []
         self._sides: tuple[list[Hits], list[Hits]] = [], []
 
@@ -22,17 +23,18 @@ class Scorecard:
         place = len(self._objects)
         self._objects.append(self._truth.objects(place, placement.picture))
         for side, detections in zip(self._sides, (expected, actual), strict=True):
+            self._most_boxes = max(self._most_boxes, len(detections))
             found = placement.restore(detections).upright()
             side.append(
                 find_hits([found], self._objects[-1:], self._categories, self._truth.numbers[[place]])
             )
 
     def accuracy(self) -> Accuracy:
-        sample = Sample(self._objects, self._truth.numbers, self._categories)
+        sample = Sample(self._objects, self._truth.numbers, self._categories, max_det=self._most_boxes)
         reference, candidate = (
             Precisions(*summarised(sample.average_precisions(Hits.joined(side))[0])) for side in self._sides
         )
-        return Accuracy(reference, candidate, self._max_drop)
+        return Accuracy(reference, candidate, self._max_drop, sample.max_dets)
 
 
 def accuracy_findings(accuracy: Accuracy | None) -> Iterator[Finding]:

@@ -130,6 +130,7 @@ class Accuracy:
     reference: Precisions
     candidate: Precisions
     max_drop: float
+    ap_max_dets: int  # the `maxDets` with which pycocotools gives these figures
 
 
 @dataclass(frozen=True)

@@ -79,8 +79,9 @@ def verify(
         rounding = precision or coarsest([_own_precision(candidate), first.facts.precision or "fp32"])
         claims = examine(candidate, first, request)
         _refuse_self_comparison(first, candidate, claims)
+        names, max_det = claims.settings.names, claims.settings.suppression.max_det
         scorecard = (
-            Scorecard(truth, truth.categories(claims.settings.names, claims.head), ap_drop) if truth else None
+            Scorecard(truth, truth.categories(names, claims.head), ap_drop, max_det) if truth else None
         )
         trials.append(Trial(first, candidate, claims, rounding, overrides, scorecard))
     preprocess = _shared_preprocess(trials)

@@ -107,7 +107,7 @@ def tables(comparison: Comparison) -> Iterator[Rows]:
             [name, *(f"{value:.4f}" for value in (each.ap, each.ap50, each.ap75))]
             for name, each in sides.items()
         ]
-        yield Rows(["accuracy", "AP", "AP50", "AP75"], rows)
+        yield Rows([f"accuracy (maxDets={accuracy.ap_max_dets})", "AP", "AP50", "AP75"], rows)
 
 
 def worst_images(comparison: Comparison) -> Iterator[Rows]:

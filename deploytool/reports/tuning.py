@@ -7,6 +7,7 @@ from rich.console import RenderableType
 
 from deploytool.analysis.tuning.bootstrap import CONFIDENCE, RESAMPLES
 from deploytool.analysis.tuning.results import SCORE_FLOOR, Point, Scored, Tuning
+from deploytool.boxes.precision import COCO_MAX_DETS
 from deploytool.reports.text import Rows, console, counted, facts, plain, table
 
 FULL_WIDTH = 125
@@ -15,7 +16,7 @@ POINT_HEADERS = ["--conf", "precision", "recall", "F1", "duplicates"]
 
 def headline(done: Tuning) -> str:
     best = done.recommended
-    conf = f"--conf {best.chosen.conf:g}" if best.chosen else ""
+    conf = f"--conf {best.chosen.conf:g}{_raised_limit(done)}" if best.chosen else ""
     return (
         f"Keep {best.flags}" + (f", with {conf}" if conf else "")
         if best is done.current
@@ -40,7 +41,7 @@ def setup(done: Tuning) -> list[tuple[str, str]]:
     return [
         ("model", f"{done.model}, on {counted(done.images, 'image')} with {counted(done.objects, 'object')}"),
         ("preprocess", f"{done.settings.preprocess} ({done.settings.origins['preprocess']})"),
-        ("AP", f"COCO's, of up to {done.current.suppression.max_det} boxes per image above {SCORE_FLOOR}"),
+        *_counting(done),
         (
             "gain",
             f"over the current setting; joint {CONFIDENCE:.0%} intervals from {RESAMPLES} resamples",
@@ -48,6 +49,24 @@ def setup(done: Tuning) -> list[tuple[str, str]]:
         ("--conf", f"for {goal}, at IoU 0.5"),
         *(("warning", line) for line in done.warnings),
     ]
+
+
+def _counting(done: Tuning) -> Iterator[tuple[str, str]]:
+    max_det, crowd = done.current.suppression.max_det, f"an image has {done.most_objects} objects"
+    if _raised_limit(done):
+        yield "--max-det", f"raised from {done.settings.suppression.max_det} to {max_det}, as {crowd}"
+    counted_as = (
+        f"with its default maxDets={COCO_MAX_DETS}, which counts that many of each class"
+        if done.ap_max_dets == COCO_MAX_DETS
+        else f"with maxDets={done.ap_max_dets}, not its default {COCO_MAX_DETS}, as {crowd}"
+    )
+    yield "AP", f"of up to {max_det} boxes per image above {SCORE_FLOOR}; pycocotools' {counted_as}"
+
+
+def _raised_limit(done: Tuning) -> str:
+    """The flag to add to a setting, if it was scored with a higher --max-det than the current one."""
+    max_det = done.current.suppression.max_det
+    return f" --max-det {max_det}" if max_det != done.settings.suppression.max_det else ""
 
 
 def result_table(done: Tuning) -> Rows:
@@ -75,12 +94,17 @@ def result_table(done: Tuning) -> Rows:
 
 
 def choice_table(done: Tuning) -> Rows:
+    raised = _raised_limit(done)
     return Rows(
         ["", "setting", *POINT_HEADERS],
         [
             ["now", done.current.flags, *_point(done.current_point)],
-            ["recommended", done.recommended.flags, *_point(done.recommended.chosen)],
-            *(["fewer doubles", each.flags, *_point(each.chosen)] for each in [done.cleaner] if each),
+            ["recommended", done.recommended.flags + raised, *_point(done.recommended.chosen)],
+            *(
+                ["fewer doubles", each.flags + raised, *_point(each.chosen)]
+                for each in [done.cleaner]
+                if each
+            ),
         ],
     )
 

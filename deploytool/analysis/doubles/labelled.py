@@ -19,9 +19,11 @@ from deploytool.analysis.doubles.results import (
 )
 from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Doubles, Indices, Mask, blocks, iou
-from deploytool.boxes.hits import NONE, THRESHOLDS, Objects, find_hits
+from deploytool.boxes.geometry import Indices, Mask
+from deploytool.boxes.hits import NONE, Objects, find_hits
+from deploytool.boxes.nearby import best_matches, clusters_of
 from deploytool.boxes.pairs import CAUSES, NEAR, Stage, find_pairs
+from deploytool.boxes.ragged import run_starts
 
 CEILINGS = (0.3, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8)
 SAME_BOX = 0.9
@@ -96,11 +98,16 @@ class LabelTally:
         )
 
     def _targets(self, boxes: Detections, objects: Objects) -> Indices:
+        """The object of its category that each box overlaps most, or NONE."""
+        single = np.flatnonzero(~objects.crowds)
+        box, target, _ = best_matches(
+            boxes.boxes_xyxy,
+            self._categories[boxes.classes],
+            objects.boxes_xyxy[single],
+            objects.categories[single],
+        )
         targets = np.full(len(boxes), NONE)
-        for block in blocks(len(boxes), len(objects.crowds)) if len(objects.crowds) else ():
-            own = (self._categories[boxes.classes[block], None] == objects.categories) & ~objects.crowds
-            overlaps: Doubles = iou(boxes.boxes_xyxy[block, None], objects.boxes_xyxy) * own
-            targets[block] = np.where(overlaps.max(1) >= THRESHOLDS[0], overlaps.argmax(1), NONE)
+        targets[box] = single[target]
         return targets
 
     def _add_labels(self, objects: Objects) -> list[ClassPair]:
@@ -126,12 +133,13 @@ class LabelTally:
 
 
 def _fewest_lost(first: Indices, second: Indices) -> int:
-    """Of each of these pairs one must go. The object with the fewest rivals is kept, again and again."""
+    """Of each of these pairs one must go. In every cluster, the object with the fewest rivals is kept in turn."""
     lost = 0
     while len(first):
-        rivals = np.bincount(np.concatenate([first, second]))
-        kept = np.where(rivals > 0, rivals, len(first) + 1).argmin()
-        gone = np.concatenate([second[first == kept], first[second == kept]])
+        members, cluster = np.concatenate([first, second]), np.tile(clusters_of(first, second), 2)
+        order = np.lexsort((members, np.bincount(members)[members], cluster))
+        kept = members[order[run_starts(cluster[order])]]
+        gone = np.concatenate([second[np.isin(first, kept)], first[np.isin(second, kept)]])
         left = ~(np.isin(first, gone) | np.isin(second, gone))
         first, second, lost = first[left], second[left], lost + len(gone)
     return lost

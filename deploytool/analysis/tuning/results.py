@@ -58,10 +58,12 @@ class Tuning:
     is_export: bool
     images: int
     objects: int
+    most_objects: int  # in one image
+    ap_max_dets: int  # the `maxDets` with which pycocotools gives the same AP
     settings: Settings  # the current ones
     min_precision: float | None
     current: Scored
-    current_point: Point  # at the current score threshold
+    current_point: Point  # at the current score threshold and --max-det
     recommended: Scored  # the current one, unless another is better beyond noise
     cleaner: Scored | None  # one with far fewer duplicates, if that has many
     results: tuple[Scored, ...]  # by falling AP

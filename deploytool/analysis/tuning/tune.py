@@ -1,5 +1,6 @@
 """One run of the model, every setting scored on its candidates, and a recommendation."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,13 +20,16 @@ from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 from deploytool.files import PathLike, require_suffix
+from deploytool.heads.settings import Settings
 from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, parse_options
-from deploytool.spec.suppression import Method
+from deploytool.spec.suppression import MOST_BOXES, Method, Suppression
+from deploytool.spec.targets import Target, require_expressible
 
 LOW_AP50, MANY_UNJUDGED = 0.05, 0.25
+BOXES_PER_OBJECT = 1.5  # false and double boxes take places too
 
 
 def tune(
@@ -62,13 +66,16 @@ def tune(
     subject.require_threshold(SCORE_FLOOR)
     categories = truth.categories(settings.names, head)
     contract = given.facts.contract if subject is not given else None
-    specs = grid.settings(settings.suppression.at(SCORE_FLOOR), head, contract.target if contract else None)
+    target = contract.target if contract else None
+    most_objects = max(truth.objects(place, None).count(categories) for place in range(len(files)))
+    roomy = _with_room_for(most_objects, settings, target)
+    specs = grid.settings(roomy.at(SCORE_FLOOR), head, target)
     # Both halves take about as long.
     running, scoring = (_half(progress, half) for half in (0, 1))
 
     bench = Bench(head, truth, categories, specs)
     bench.run(subject, batches_for([subject], files, settings.preprocess, running))
-    sample = Sample(bench.objects, truth.numbers, categories, bootstrap.resampled(len(files)))
+    sample = Sample(bench.objects, truth.numbers, categories, bootstrap.resampled(len(files)), roomy.max_det)
     if not sample.objects:
         raise InputError(
             f"'{labels}' has no object of the model's classes on these images", hint="other images"
@@ -93,6 +100,8 @@ def tune(
         is_export=contract is not None,
         images=len(files),
         objects=sample.objects,
+        most_objects=most_objects,
+        ap_max_dets=sample.max_dets,
         settings=settings,
         min_precision=min_precision,
         current=current,
@@ -105,20 +114,43 @@ def tune(
         warnings=(
             *subject.facts.objections,
             *truth.warnings(categories),
-            *_doubts(bench, recommended, conf, head),
+            *_doubts(bench, recommended, conf, head, most_objects),
         ),
     )
 
 
-def _doubts(bench: Bench, best: Scored, conf: float, head: Head) -> Iterator[str]:
+def _with_room_for(objects: int, settings: Settings, target: Target | None) -> Suppression:
+    """The current setting, with a higher --max-det if the default one is tight for that many objects."""
+    spec = settings.suppression
+    needed = min(MOST_BOXES, 100 * math.ceil(BOXES_PER_OBJECT * objects / 100))
+    # A contract also holds the default, and does not say whether anybody chose it.
+    chosen = settings.origins["max_det"] == "given" or spec.max_det != Suppression().max_det
+    if chosen or needed <= spec.max_det:
+        return spec
+    roomy = spec.model_copy(update={"max_det": needed})
+    try:
+        require_expressible(target or "onnxruntime", roomy)
+    except InputError as error:
+        raise InputError(
+            f"an image has {objects} objects, which calls for --max-det {needed}",
+            error.problem,
+            hint="the raw model, or a --max-det that this target can serve",
+        ) from error
+    return roomy
+
+
+def _doubts(bench: Bench, best: Scored, conf: float, head: Head, most_objects: int) -> Iterator[str]:
     if not best.chosen:
         yield "the model finds none of the labelled objects, so there is no config; check --preprocess"
     elif best.ap50 < LOW_AP50:
         yield "the model finds hardly any of the labelled objects; check --preprocess and --labels"
     if best.gain_interval is None:
         yield f"{bench.labelled_images} images with objects are too few to tell a gain from noise"
-    if (most := max(int((~each.crowds).sum()) for each in bench.objects)) > best.suppression.max_det:
-        yield f"an image has {most} objects, which is more than --max-det {best.suppression.max_det}"
+    if most_objects > best.suppression.max_det:
+        yield (
+            f"an image has {most_objects} objects, so --max-det {best.suppression.max_det} loses boxes, "
+            "in these figures and in the config"
+        )
     labelled = np.concatenate([each.categories for each in bench.objects])
     absent = ~np.isin(bench.hits(best.suppression.at(max(SCORE_FLOOR, conf / 2))).categories, labelled)
     if absent.sum() > MANY_UNJUDGED * len(absent):
