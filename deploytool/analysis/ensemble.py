@@ -2,26 +2,25 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from pydantic_core import to_json
 
+from deploytool.analysis.mismatch.check import among, refuse
+from deploytool.analysis.mismatch.forms import not_sized
+from deploytool.analysis.mismatch.sets import BoxSet, of_results, ranked
 from deploytool.boxes.fusion import Scoring, fuse_boxes
-from deploytool.boxes.geometry import Doubles, Indices, area, iou
-from deploytool.boxes.ragged import run_starts
-from deploytool.data.labels import CocoId
-from deploytool.data.results import Result, distinct, places, read_results
+from deploytool.boxes.geometry import Doubles, Indices, area
+from deploytool.data.results import Result, read_results
 from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, require_suffix, spare_other_kinds
 from deploytool.spec.options import require_choice
 
 MOST_IN_A_GROUP = 20_000  # the work grows with its square
-SAME_BOX_IOU, FEWEST_TO_COMPARE = 0.7, 10
 LIGHTEST, HEAVIEST = 1e-6, 1e6
 
 
@@ -31,6 +30,7 @@ class Member:
     weight: float
     boxes: int
     used: int  # the others have no area, or too low a score
+    images: int  # in which it has a box
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,6 @@ class Fusion:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class _Pool:
-    """The boxes of all the files."""
-
-    image_ids: Sequence[CocoId]
-    category_ids: Sequence[CocoId]
-    models: Indices
-    images: Indices
-    categories: Indices
-    boxes_xyxy: Doubles
-    scores: Doubles
-
-
 def fuse(
     results: PathLike | Sequence[PathLike],
     output: PathLike,
@@ -65,8 +52,12 @@ def fuse(
     iou: float = 0.55,
     min_score: float = 0,
     scoring: Scoring = "avg",
+    check: bool = True,
 ) -> Fusion:
-    """Weighted boxes fusion of COCO results files, which have one of the `weights` each."""
+    """Weighted boxes fusion of COCO results files, which have one of the `weights` each.
+
+    With `check`, files that differ in their form, their ids or their images are refused.
+    """
     paths = list(map(Path, [results] if isinstance(results, str | os.PathLike) else results))
     path, weights = Path(output), [1.0] * len(paths) if weights is None else weights
     _require_sense(len(paths), weights, iou, min_score)
@@ -74,26 +65,35 @@ def fuse(
     require_suffix(path, "-o", ".json")
     refuse_to_overwrite([path], paths)
     spare_other_kinds(path)
-    pool, warnings = _pooled(paths)
-    _require_same_ids(pool, paths)
-
-    used = (pool.scores >= min_score) & (pool.scores > 0) & (area(pool.boxes_xyxy) > 0)
-    groups = (pool.images * len(pool.category_ids) + pool.categories)[used]
-    if np.unique(groups, return_counts=True)[1].max(initial=0) > MOST_IN_A_GROUP:
+    files = list(map(read_results, paths))
+    sets = of_results([(f"'{source}'", file) for source, file in zip(paths, files, strict=True)])
+    usable = [
+        boxes[(boxes.scores >= min_score) & (boxes.scores > 0) & (area(boxes.boxes_xyxy) > 0)]
+        for boxes in sets
+    ]
+    pool = _pooled(usable)
+    if np.unique(pool.groups, return_counts=True)[1].max(initial=0) > MOST_IN_A_GROUP:
         raise InputError(
             f"one image has over {MOST_IN_A_GROUP} boxes of one category",
             hint="--min-score, or results after NMS",
         )
-    fused = fuse_boxes(
-        pool.boxes_xyxy[used], pool.scores[used], groups, pool.models[used], np.array(weights), iou, scoring
-    )
+    if check:
+        _require_alike(sets)
+
+    models = np.repeat(np.arange(len(usable)), list(map(len, usable)))
+    fused = fuse_boxes(pool.boxes_xyxy, pool.scores, pool.groups, models, np.array(weights), iou, scoring)
     rows = _as_results(pool, *fused)
     write_atomically(path, to_json(rows))
     members = (
-        Member(each, weight, int((pool.models == model).sum()), int((pool.models[used] == model).sum()))
-        for model, (each, weight) in enumerate(zip(paths, weights, strict=True))
+        Member(source, weight, len(boxes), len(used), len(np.unique(boxes.images)))
+        for source, weight, boxes, used in zip(paths, weights, sets, usable, strict=True)
     )
-    return Fusion(path, tuple(members), iou, scoring, len(pool.image_ids), len(rows), warnings)
+    warnings = (
+        f"only boxes are fused, so the masks or keypoints in '{source}' are left out"
+        for source, file in zip(paths, files, strict=True)
+        if file.has_extras
+    )
+    return Fusion(path, tuple(members), iou, scoring, len(pool.image_ids), len(rows), tuple(warnings))
 
 
 def _require_sense(files: int, weights: Sequence[float], iou: float, min_score: float) -> None:
@@ -109,51 +109,24 @@ def _require_sense(files: int, weights: Sequence[float], iou: float, min_score: 
             raise InputError(f"{name} should be at least 0 and under 1, got {value}", hint="another value")
 
 
-def _pooled(paths: Sequence[Path]) -> tuple[_Pool, tuple[str, ...]]:
-    files = list(map(read_results, paths))
-    images = list(chain.from_iterable(each.image_ids for each in files))
-    categories = list(chain.from_iterable(each.category_ids for each in files))
-    image_ids, category_ids = distinct(images), distinct(categories)
-    pool = _Pool(
-        image_ids,
-        category_ids,
-        np.repeat(np.arange(len(files)), [len(each.scores) for each in files]),
-        places(images, image_ids),
-        places(categories, category_ids),
-        np.concatenate([each.boxes_xyxy for each in files]),
-        np.concatenate([each.scores for each in files]),
-    )
-    return pool, tuple(
-        f"only boxes are fused, so the masks or keypoints in '{path}' are left out"
-        for path, each in zip(paths, files, strict=True)
-        if each.has_extras
+def _pooled(sets: Sequence[BoxSet]) -> BoxSet:
+    return replace(
+        sets[0],
+        images=np.concatenate([boxes.images for boxes in sets]),
+        categories=np.concatenate([boxes.categories for boxes in sets]),
+        boxes_xyxy=np.concatenate([boxes.boxes_xyxy for boxes in sets]),
+        scores=np.concatenate([boxes.scores for boxes in sets]),
     )
 
 
-def _require_same_ids(pool: _Pool, paths: Sequence[Path]) -> None:
-    """Files that number things differently would be joined, not fused. Each image's best box shows it."""
-    order = np.lexsort((-pool.scores, pool.images, pool.models))
-    best = order[run_starts((pool.models * len(pool.image_ids) + pool.images)[order])]
-    by_model = {int(model): best[pool.models[best] == model] for model in np.unique(pool.models)}
-    first = min(by_model, default=0)
-    for model, rows in by_model.items():
-        both = f"'{paths[first]}' and '{paths[model]}'"
-        _, ours, theirs = np.intersect1d(pool.images[by_model[first]], pool.images[rows], return_indices=True)
-        ours, theirs = by_model[first][ours], rows[theirs]
-        if not len(ours) and min(len(rows), len(by_model[first])) >= FEWEST_TO_COMPARE:
-            raise InputError(f"{both} have no image_id in common", hint="results for the same images")
-        same_box = iou(pool.boxes_xyxy[ours], pool.boxes_xyxy[theirs]) > SAME_BOX_IOU
-        agree = (pool.categories[ours] == pool.categories[theirs])[same_box]
-        if len(agree) >= FEWEST_TO_COMPARE and agree.mean() < 0.25:
-            raise InputError(
-                f"{both} number their categories differently",
-                f"where both have the same best box, they agree on its category in {agree.sum()} of "
-                f"{len(agree)} images",
-                hint="deploytool predict with the same --labels for each model",
-            )
+def _require_alike(sets: Sequence[BoxSet]) -> None:
+    """Files in other terms would be joined, not fused. Any unit will do that all of them share."""
+    refuse(among(sets))
+    for boxes in sets:
+        refuse(not_sized(ranked(boxes)))
 
 
-def _as_results(pool: _Pool, boxes_xyxy: Doubles, scores: Doubles, groups: Indices) -> list[Result]:
+def _as_results(pool: BoxSet, boxes_xyxy: Doubles, scores: Doubles, groups: Indices) -> list[Result]:
     images, categories = np.divmod(groups, max(1, len(pool.category_ids)))
     order = np.lexsort((-scores, images))
     boxes = np.hstack([boxes_xyxy[:, :2], boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]]).round(9)

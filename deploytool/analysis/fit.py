@@ -1,43 +1,67 @@
-"""Whether labels belong to a model and its images at all, going by the best box of each image."""
+"""Whether labels belong to a model and its images at all."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
+import numpy as np
+
+from deploytool.analysis.mismatch.check import among, refuse
+from deploytool.analysis.mismatch.sets import MOST_IMAGES, of_labels
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects
+from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 
 FEWEST_IMAGES, NEXT_TO_NONE = 8, 0.03
 # Classes that were matched by their order alone get less benefit of the doubt.
 RIGHT_BY_NAME, RIGHT_BY_ORDER = 0.1, 0.5
+AS_LABELLED = "labels of these images as x, y, width and height in pixels; check --preprocess"
+NAMED_ALIKE = "--names with the labels' name for each class, in the model's order"
 
 
-@dataclass
 class LabelFit:
-    boxes: int = 0
-    placed: int = 0  # on an object
-    named: int = 0  # on one of its own category
+    def __init__(self, source: str, truth: GroundTruth, categories: Indices) -> None:
+        self._source, self._truth, self._categories = source, truth, categories
+        # Of the images' best boxes: all, those on an object, and those on one of their own category.
+        self._boxes = self._placed = self._named = 0
+        self._found: list[Detections] = []
+        self._objects: list[Objects] = []
 
-    def add(self, best: Detections, objects: Objects, categories: Indices) -> None:
-        """Of one box in the picture, or none."""
-        if len(best) and (category := categories[best.classes[0]]) != NONE:
-            under = objects.categories[iou(best.boxes_xyxy, objects.boxes_xyxy) >= THRESHOLDS[0]]
-            self.boxes += 1
-            self.placed += bool(len(under))
-            self.named += category in under
+    def add(self, found: Detections, objects: Objects) -> None:
+        """For each image in its turn, with its suppressed boxes, ranked and in the picture."""
+        if len(found) and (category := self._categories[found.classes[0]]) != NONE:
+            under = objects.categories[iou(found.boxes_xyxy[:1], objects.boxes_xyxy) >= THRESHOLDS[0]]
+            self._boxes += 1
+            self._placed += bool(len(under))
+            self._named += category in under
+        if len(self._found) < MOST_IMAGES:
+            self._found.append(found[self._categories[found.classes] != NONE])
+            self._objects.append(objects)
 
     def require(self, by_name: bool, recall: float) -> None:
         """`recall` is of the boxes that are meant to be shipped."""
-        if self.boxes >= FEWEST_IMAGES and max(recall, self.placed / self.boxes) < NEXT_TO_NONE:
+        boxes, placed, named = self._boxes, self._placed, self._named
+        if boxes >= FEWEST_IMAGES and max(recall, placed / boxes) < NEXT_TO_NONE:
             raise InputError(
-                f"the best box lies on a labelled object in only {self.placed} of {self.boxes} images",
-                hint="labels of these images as x, y, width and height in pixels; check --preprocess",
+                f"the best box lies on a labelled object in only {placed} of {boxes} images", hint=AS_LABELLED
             )
-        if self.placed >= FEWEST_IMAGES and self.named < self.placed * (
-            RIGHT_BY_NAME if by_name else RIGHT_BY_ORDER
-        ):
+        if placed >= FEWEST_IMAGES and named < placed * (RIGHT_BY_NAME if by_name else RIGHT_BY_ORDER):
             raise InputError(
                 "the classes of the boxes are not the labels' categories",
-                f"the best box lies on an object in {self.placed} images, but has its class in {self.named}",
-                hint="--names with the labels' name for each class, in the model's order",
+                f"the best box lies on an object in {placed} images, but has its class in {named}",
+                hint=NAMED_ALIKE,
             )
+
+    def require_same_terms(self) -> None:
+        """Labels in another form may still lie on some objects, and would give wrong figures."""
+        labels, found = of_labels(self._truth, self._objects), Detections.joined(self._found)
+        model = replace(
+            labels,
+            name=f"the output of '{self._source}'",
+            images=np.repeat(np.arange(len(self._found)), list(map(len, self._found))),
+            categories=self._categories[found.classes],
+            boxes_xyxy=found.boxes_xyxy.astype(np.float64),
+            scores=found.scores,
+        )
+        if mismatch := among([labels, model]):
+            refuse(replace(mismatch, hint=f"{AS_LABELLED}, and {NAMED_ALIKE}"))

@@ -6,6 +6,7 @@ import click
 import deploytool
 from deploytool.cli.options import (
     PATH,
+    check_option,
     common_options,
     emulation_option,
     model_options,
@@ -21,10 +22,12 @@ from deploytool.cli.progress import progress_bar
 @click.option("--images", type=PATH, help="A folder, a list file or a glob. A results file needs none.")
 @click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
 @click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
+@click.option("--first-category", type=int, help="0 or 1: the id of the first class in a results file.")
 @report_option("html", "Write a page with plots, examples and the worst images.")
 @emulation_option
 @suppression_options
 @model_options
+@check_option
 @common_options
 def diagnose(model: str, images: Path | None, html: Path | None, as_json: bool, **options: Any) -> None:
     """Explain why one object gets two boxes.

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import deploytool
-from deploytool.cli.options import PATH, common_options, list_option
+from deploytool.cli.options import PATH, check_option, common_options, list_option
 from deploytool.cli.output import emit
 
 
@@ -20,6 +20,7 @@ from deploytool.cli.output import emit
     default="avg",
     help="avg, max, box-and-model-avg or absent-model-aware-avg.  [default: avg]",
 )
+@check_option
 @common_options
 def fuse(results: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     """Fuse several models' COCO results into one, by weighted boxes fusion."""

@@ -162,6 +162,9 @@ images_option = click.option(
     "--images", type=PATH, required=True, help="A folder, an image, a list file or a quoted glob."
 )
 
+check_option = click.option(
+    "--check/--no-check", default=True, help="Refuse results or labels whose boxes do not fit.  [default: on]"
+)
 emulation_option = click.option(
     "--allow-emulated",
     is_flag=True,

@@ -7,6 +7,7 @@ import deploytool
 from deploytool.cli.config import spare_config
 from deploytool.cli.options import (
     PATH,
+    check_option,
     common_options,
     images_option,
     list_option,
@@ -32,6 +33,7 @@ from deploytool.cli.progress import progress_bar
 @report_option("html", "Write a page with the intervals and the precision-recall curves.")
 @suppression_options
 @model_options
+@check_option
 @common_options
 def tune(model: str, html: Path | None, as_json: bool, **options: Any) -> None:
     """Find the suppression settings that score best.

@@ -9,8 +9,8 @@ from deploytool.reports.text import counted, facts, plain, table
 
 
 def fusion_report(done: Fusion) -> Iterator[RenderableType]:
-    rows = ((each.path, f"{each.weight:g}", each.boxes, each.used) for each in done.members)
-    yield from (table(["results", "weight", "boxes", "used"], rows), "")
+    rows = ((each.path, f"{each.weight:g}", each.images, each.boxes, each.used) for each in done.members)
+    yield from (table(["results", "weight", "images", "boxes", "used"], rows), "")
     yield facts(
         [
             ("wrote", f"{done.path}: {counted(done.boxes, 'box')} in {counted(done.images, 'image')}"),

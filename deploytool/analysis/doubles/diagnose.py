@@ -11,8 +11,10 @@ from deploytool.analysis.doubles.confusions import ConfusionTally, class_pairs, 
 from deploytool.analysis.doubles.gallery import Gallery
 from deploytool.analysis.doubles.labelled import Judged, LabelTally
 from deploytool.analysis.doubles.results import BINS, Diagnosis, Explained, Spread, histogram
-from deploytool.analysis.doubles.sources import Seen, Source, from_model, from_results
+from deploytool.analysis.doubles.results_file import from_results
+from deploytool.analysis.doubles.sources import Seen, Source, from_model
 from deploytool.analysis.doubles.strides import StrideTally
+from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, Stage, find_pairs
 from deploytool.boxes.suppress import emitted, merge
@@ -30,22 +32,34 @@ def diagnose(
     *,
     labels: PathLike | None = None,
     overlap: float = 0.6,
+    first_category: int | None = None,
+    check: bool = True,
     allow_emulated: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Diagnosis:
-    """Sorts overlapping pairs of boxes by cause. `model` may be a COCO results file."""
+    """Sorts overlapping pairs of boxes by cause. `model` may be a COCO results file.
+
+    `first_category` is that file's id for the first class. With `check`, results in another form than COCO's,
+    and labels that do not fit the boxes, are refused.
+    """
     request = parse_options(options)
     if not 0 < overlap < 1:
         raise InputError(f"--overlap is an IoU between 0 and 1, got {overlap}", hint="--overlap 0.6")
+    if first_category is not None and not (is_results(Path(model)) and first_category in (0, 1)):
+        raise InputError(
+            "--first-category is 0 or 1, and goes with a COCO results file", hint="leave it out for a model"
+        )
     source = (
-        from_results(Path(model), images, labels, request)
+        from_results(Path(model), images, labels, request, first_category, check)
         if is_results(Path(model))
         else from_model(model, images, labels, request, allow_emulated, progress)
     )
     tally = _Tally(source, overlap)
     for seen in source.images:
         tally.add(seen)
+    if check:
+        tally.require_fit()
     return tally.diagnosis()
 
 
@@ -65,6 +79,11 @@ class _Tally:
         self._strides, self._confusions, self._gallery = StrideTally(), ConfusionTally(), Gallery(self._name)
         self._labels = (
             None if source.categories is None else LabelTally(source.categories, self._spec.iou, self._name)
+        )
+        self._fit = (
+            LabelFit(source.label, source.truth, source.categories)
+            if source.truth and source.categories is not None
+            else None
         )
 
     def add(self, seen: Seen) -> None:
@@ -94,17 +113,21 @@ class _Tally:
         self._images += 1
 
     def _judged(self, seen: Seen, before: Stage, kept: Indices, after: Stage) -> Judged | None:
-        if not (self._source.truth and self._labels):
+        if not (self._source.truth and self._labels and self._fit):
             return None
         objects = self._source.truth.objects(self._images, seen.placement.picture if seen.placement else None)
+        self._fit.add(after.boxes, objects)
         judged = self._labels.add(seen.file.name, objects, before, kept, after.boxes)
         self._on_two += _by_cause(before.pairs.causes[judged.on_two_objects])
         return judged
 
+    def require_fit(self) -> None:
+        if self._fit and self._labels:
+            self._fit.require(self._source.settings.names is not None, self._labels.recall)
+            self._fit.require_same_terms()
+
     def diagnosis(self) -> Diagnosis:
         source, labels = self._source, self._labels
-        if labels:
-            labels.require_fit(by_name=source.settings.names is not None)
         confusions = self._confusions.confusions(self._name, labels.together if labels else None)
         groups = proposed_groups(confusions, self._spec)
         advisor = Advisor(

@@ -17,7 +17,6 @@ from deploytool.analysis.doubles.results import (
     Suppressed,
     histogram,
 )
-from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, Mask
 from deploytool.boxes.hits import NONE, Objects, find_hits
@@ -47,11 +46,9 @@ class LabelTally:
         self._unreachable = np.zeros((len(self._thresholds), 2), np.intp)
         self._together: Counter[ClassPair] = Counter()
         self._lost: dict[str, tuple[Box, ...]] = {}
-        self._fit = LabelFit()
 
     def add(self, image: str, objects: Objects, before: Stage, kept: Indices, after: Detections) -> Judged:
         """`kept` are the rows of `before` that suppression left."""
-        self._fit.add(before.boxes[:1], objects, self._categories)
         targets = self._targets(before.boxes, objects)
         found = find_hits([after], [objects], self._categories, np.zeros(1, np.intp)).objects
         is_kept = np.isin(np.arange(len(targets)), kept)
@@ -79,8 +76,9 @@ class LabelTally:
         self._together.update({*stacked, *self._add_labels(objects)})
         return Judged([FATES[each] for each in fates.tolist()], boxes, on_two)
 
-    def require_fit(self, by_name: bool) -> None:
-        self._fit.require(by_name, self._found / max(1, self._objects))
+    @property
+    def recall(self) -> float:
+        return self._found / max(1, self._objects)
 
     def together(self, classes: ClassPair) -> int | None:
         low, high = sorted(self._categories[list(classes)].tolist())
@@ -133,7 +131,7 @@ class LabelTally:
 
 
 def _fewest_lost(first: Indices, second: Indices) -> int:
-    """Of each of these pairs one must go. In every cluster, the object with the fewest rivals is kept in turn."""
+    """Of each of these pairs one must go. Each cluster keeps its object with the fewest rivals, in turn."""
     lost = 0
     while len(first):
         members, cluster = np.concatenate([first, second]), np.tile(clusters_of(first, second), 2)

@@ -1,7 +1,8 @@
 """The candidates of one run over the images, on which any setting can then be scored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -32,7 +33,6 @@ class Bench:
         self._candidates: dict[bool, list[Detections]] = {each: [] for each in self._selections}
         self._placements: list[Placement] = []
         self.objects: list[Objects] = []
-        self.fit = LabelFit()
 
     @property
     def labelled_images(self) -> int:
@@ -53,16 +53,22 @@ class Bench:
                     # Of thousands of images, these are most of the memory.
                     narrow = ranked.classes.astype(np.min_scalar_type(self._head.classes))
                     self._candidates[multi_label].append(replace(ranked, classes=narrow))
-                self.fit.add(placement.restore(ranked[:1]).upright(), self.objects[-1], self._categories)
+
+    def fit(self, source: str, spec: Suppression) -> LabelFit:
+        fit = LabelFit(source, self._truth, self._categories)
+        for found, objects in zip(self._found(spec), self.objects, strict=True):
+            fit.add(found, objects)
+        return fit
 
     def hits(self, spec: Suppression) -> Hits:
-        suppressed, ranked = Suppressor(self._head, spec), self._candidates[spec.multi_label]
-        parts = []
-        for start in range(0, len(ranked), IMAGES_AT_ONCE):
-            own = slice(start, start + IMAGES_AT_ONCE)
-            found = [
-                placement.restore(suppressed(each)).upright()
-                for placement, each in zip(self._placements[own], ranked[own], strict=True)
-            ]
-            parts.append(find_hits(found, self.objects[own], self._categories, self._truth.numbers[own]))
+        found, parts = self._found(spec), []
+        for start in range(0, len(self.objects), IMAGES_AT_ONCE):
+            own, boxes = slice(start, start + IMAGES_AT_ONCE), list(islice(found, IMAGES_AT_ONCE))
+            parts.append(find_hits(boxes, self.objects[own], self._categories, self._truth.numbers[own]))
         return Hits.joined(parts)
+
+    def _found(self, spec: Suppression) -> Iterator[Detections]:
+        """Each image's boxes under that setting, in the picture."""
+        suppressed = Suppressor(self._head, spec)
+        for placement, ranked in zip(self._placements, self._candidates[spec.multi_label], strict=True):
+            yield placement.restore(suppressed(ranked)).upright()

@@ -42,10 +42,14 @@ def tune(
     ious: Sequence[float] | None = None,
     sigmas: Sequence[float] | None = None,
     min_precision: float | None = None,
+    check: bool = True,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Tuning:
-    """The suppression options are the current setting. `output` is a config file for `export`."""
+    """The suppression options are the current setting. `output` is a config file for `export`.
+
+    With `check`, labels that do not fit the model's boxes are refused.
+    """
     request, grid = parse_options(options), Grid(methods or (), ious or (), sigmas or ())
     if min_precision is not None and not 0 < min_precision <= 1:
         raise InputError(
@@ -82,13 +86,16 @@ def tune(
         )
     judge = Judge(bench, sample, min_precision)
     point = judge.point(settings.suppression)
-    bench.fit.require(settings.names is not None, point.recall)
+    if fit := bench.fit(given.label, specs[0]) if check else None:
+        fit.require(settings.names is not None, point.recall)
     current, *_ = results = judge.all(specs, scoring)
     if point.boxes and not current.ap50:
         raise InputError(
             f"none of the model's {point.boxes} boxes lies on a labelled object of its class",
             hint="labels of these images; check --names and --preprocess",
         )
+    if fit:
+        fit.require_same_terms()
     choice = Choice(results, min_precision)
     recommended = choice.recommended(current)
     conf = recommended.chosen.conf if recommended.chosen else settings.suppression.conf

@@ -1,0 +1,119 @@
+"""Other ways to read a set's boxes. One that fits another set far better than the plain way is the cause."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deploytool.analysis.mismatch.forms import AS_COCO, may_be_corners
+from deploytool.analysis.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
+from deploytool.boxes.geometry import Doubles, Indices, sides
+from deploytool.boxes.ragged import run_starts
+
+SAME_IDS = "the same image ids in each, as deploytool predict --labels writes them"
+CLEARLY_BETTER = 0.15  # in IoU
+WINS_PER_LOSS, SHARE_WON = 4, 0.2
+SURE_MATCH = 0.85
+CLEARLY_SCALED = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class _Reading:
+    difference: str
+    hint: str
+    boxes: BoxSet  # the probes, read this way
+    fewest_wins: int  # a reading that is fitted to the boxes needs more than one that is fixed
+
+
+def misread(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
+    """Names the reading under which the most boxes of `suspect` come to lie on those of `reference`."""
+    probes, targets = suspect.probes, reference.confident
+    plain, _ = probes.overlaps(targets.on(probes.with_boxes))
+    most, best = 0, None
+    for reading in _readings(suspect, reference, mostly_right=(plain > SAME_BOX).mean() > 0.5):
+        there = targets.on(reading.boxes.images)
+        overlap, partner = reading.boxes.overlaps(there)
+        won = (overlap > SAME_BOX) & (overlap > plain + CLEARLY_BETTER)
+        wins, losses = len(set(partner[won])), ((plain > SAME_BOX) & (plain > overlap + CLEARLY_BETTER)).sum()
+        possible = np.minimum(reading.boxes.count_by_image(), there.count_by_image()).sum()
+        sure_wins = len(set(partner[won & (overlap > SURE_MATCH)]))
+        enough = wins > reading.fewest_wins or sure_wins >= reading.fewest_wins
+        if enough and wins > max(most, WINS_PER_LOSS * losses, SHARE_WON * possible):
+            most = wins
+            best = Mismatch(
+                f"{suspect.name} has {reading.difference}, unlike {reference.name}",
+                f"read that way, {(overlap > SAME_BOX).sum()} of its {len(probes)} best boxes lie on one of "
+                f"the other's; as they are, {(plain > SAME_BOX).sum()} do",
+                reading.hint,
+            )
+    return best
+
+
+def _readings(suspect: BoxSet, reference: BoxSet, mostly_right: bool) -> Iterator[_Reading]:
+    probes, targets = suspect.probes, reference.confident
+    boxes, size = probes.boxes_xyxy, sides(probes.boxes_xyxy)
+
+    def moved(difference: str, boxes_xyxy: Doubles, fewest_wins: int) -> _Reading:
+        return _Reading(difference, AS_COCO, replace(probes, boxes_xyxy=boxes_xyxy), fewest_wins)
+
+    if may_be_corners(suspect):
+        yield moved("corners (x1, y1, x2, y2) for its boxes", np.hstack([boxes[:, :2], size]), 1)
+    # These would move every box, so they cannot win where most are in place.
+    if not mostly_right:
+        yield moved("centres (cx, cy, width, height) for its boxes", boxes - np.tile(size / 2, 2), 1)
+        yield moved("y before x in its boxes", boxes[:, [1, 0, 3, 2]], 2)
+        for difference, images in _renumberings(suspect, reference):
+            yield _Reading(difference, SAME_IDS, replace(probes, images=images[probes.images]), 2)
+        if np.abs((scale := _scale(suspect.confident, targets)) - 1).max() > CLEARLY_SCALED:
+            difference = "boxes at another image scale ({:.2f} times in x, {:.2f} in y)".format(*1 / scale)
+            yield moved(difference, boxes * np.tile(scale, 2), 2)
+    yield moved("boxes at another image scale, as of a resized or padded image", _aligned(probes, targets), 3)
+
+
+def _renumberings(suspect: BoxSet, reference: BoxSet) -> Iterator[tuple[str, Indices]]:
+    """For each image, the one that it may stand for. -1 is none."""
+    ids, own, other = suspect.image_ids, suspect.with_boxes, reference.with_boxes
+    numbers = list(map(number_of, ids))
+    place_of = {number: place for place, number in enumerate(numbers) if number is not None}
+    ends = [(numbers[own[end]], numbers[other[end]]) for end in (0, -1)]
+    shifts = [1, -1, *(ours - theirs for ours, theirs in ends if ours is not None and theirs is not None)]
+    for shift in dict.fromkeys(filter(None, shifts)):
+        images = [-1 if number is None else place_of.get(number - shift, -1) for number in numbers]
+        yield f"image ids that are shifted by {shift:+d}", np.array(images, np.intp)
+    if len(own) == len(other):
+        by_order = np.full(len(ids), -1)
+        by_order[own] = other
+        yield "other ids for the same images", by_order
+
+
+def _scale(own: BoxSet, other: BoxSet) -> Doubles:
+    """In x and y: how much farther the boxes of a category reach in the same image of `other`."""
+    shared = np.intersect1d(own.groups, other.groups)
+    if not len(shared):
+        return np.ones(2)
+    reaches = np.ones((2, len(shared), 2))
+    for reach, boxes in zip(reaches, (own, other), strict=True):
+        rows = np.isin(boxes.groups, shared)
+        np.maximum.at(reach, np.searchsorted(shared, boxes.groups[rows]), boxes.boxes_xyxy[rows, 2:])
+    return np.asarray(np.median(reaches[1] / reaches[0], axis=0))
+
+
+def _aligned(probes: BoxSet, targets: BoxSet) -> Doubles:
+    """The boxes, with each image stretched and moved so that one of them fits its like in `targets`.
+
+    That one is left where it was, as its fit proves nothing. It is the largest that is its category's best.
+    """
+    groups, own = np.unique(probes.groups, return_index=True)
+    target_groups, theirs = np.unique(targets.groups, return_index=True)
+    _, ours_shared, theirs_shared = np.intersect1d(groups, target_groups, True, return_indices=True)
+    own, theirs = own[ours_shared], theirs[theirs_shared]
+    order = np.lexsort((-sides(probes.boxes_xyxy[own]).min(1), probes.images[own]))
+    chosen = order[run_starts(probes.images[own][order])]
+    own, theirs = own[chosen], theirs[chosen]
+    source, target = probes.boxes_xyxy[own], targets.boxes_xyxy[theirs]
+    scale, shift = np.ones((len(probes.image_ids), 2)), np.zeros((len(probes.image_ids), 2))
+    scale[probes.images[own]] = stretch = sides(target) / sides(source)
+    shift[probes.images[own]] = target[:, :2] - stretch * source[:, :2]
+    aligned = probes.boxes_xyxy * np.tile(scale[probes.images], 2) + np.tile(shift[probes.images], 2)
+    aligned[own] = source
+    return np.asarray(aligned)
