@@ -29,6 +29,9 @@ IN_TRAINING: dict[Cause, str] = {
 
 
 LOOSE = " If the weak boxes are unwanted anyway, the score threshold is too loose: tune finds a --conf."
+FEWEST_PAIRS = 3
+FEW = " So few pairs are no ground to change a setting: look at more images first."
+BY_ID = " These are the file's category ids; a model takes its own class names or indices."
 UNCHECKED = " Objects that really lie on each other would lose a box; labels of both can rule that out."
 
 
@@ -47,6 +50,13 @@ class Advisor:
         return [",".join(map(str, spelled(group, self.names))) for group in self.groups]
 
     def advice(self, cause: Cause, pairs: int, surviving: int, on_two_objects: int | None) -> str:
+        advice = self._about(cause, pairs, surviving, on_two_objects)
+        if cause == "class-confusion":
+            return advice
+        grounds = surviving if cause in ("weak-duplicate", "strong-duplicate") else max(pairs, surviving)
+        return advice + FEW * (0 < grounds < FEWEST_PAIRS)
+
+    def _about(self, cause: Cause, pairs: int, surviving: int, on_two_objects: int | None) -> str:
         match cause:
             case "weak-duplicate":
                 loose = "" if self.kind == "export" and not surviving else LOOSE
@@ -93,7 +103,9 @@ class Advisor:
             for each in self.confusions
             for group in self.groups
         )
-        return f"NMS compares boxes within a class. Join {joined}: {flags}.{offers}{UNCHECKED * unchecked}"
+        by_id = self.kind == "final" and bool(self.names) and all(map(str.isdecimal, self.names or ()))
+        notes = f"{BY_ID * by_id}{offers}{UNCHECKED * unchecked}"
+        return f"NMS compares boxes within a class. Join {joined}: {flags}.{notes}"
 
 
 def describe_strides(pair: StridePair) -> str:

@@ -55,6 +55,7 @@ class Confusion:
     classes: tuple[int, int]
     pairs: int
     images: int
+    images_with_rarer: int  # those in which the rarer of the two classes has any box
     labelled_together: int | None  # images in which they are two objects, one on the other
 
 
