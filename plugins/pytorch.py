@@ -10,7 +10,7 @@ from deploytool.errors import InputError
 from deploytool.spec.fused import KernelSettings
 from deploytool.spec.options import parse_options
 from deploytool.spec.suppression import Method, Suppression
-from deploytool.spec.targets import require_expressible
+from deploytool.spec.targets import as_run_on, require_expressible
 
 from .kernel import OPTIONS, fused_nms
 
@@ -40,7 +40,7 @@ class FusedNMS:
         spec.refuse_idle([name for name, value in options.items() if value is not None])
         spec.require_sense()
         require_expressible("plugin", spec)
-        self._method, self._settings = nms, KernelSettings.of(spec)
+        self._method, self._settings = nms, KernelSettings.of(as_run_on("plugin", spec))
 
     def __call__(self, boxes: torch.Tensor, scores: torch.Tensor, groups: torch.Tensor | None = None) -> Kept:
         """xyxy boxes [B,N,4] and scores [B,N]. Boxes compete where their integer `groups` [B,N] are equal."""

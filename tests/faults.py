@@ -17,7 +17,7 @@ from deploytool.graph.methods import Rule, suppress
 from deploytool.graph.one_by_one import suppress_one_by_one
 from deploytool.graph.pack import finish
 from deploytool.graph.rounds import suppress_in_rounds
-from deploytool.graph.select import HeadFacts, select_by_data
+from deploytool.graph.select import HeadFacts, decode_by_data, select_by_data
 from deploytool.graph.splice import embed_contract
 from deploytool.graph.standard_nms import suppress_by_operator
 from deploytool.graph.surgery import export_like
@@ -43,7 +43,8 @@ def planted(head=unchanged, nms=honest_nms, outputs=None, network=unchanged, **s
         builder = Builder(graph)
         values = {tensor.name: Value(builder, tensor, np.dtype(np.float32)) for tensor in graph.outputs}
         raw = joined(values, facts.head, builder) if facts.head.outputs else next(iter(values.values()))
-        results = finish(nms(select_by_data(head(raw), facts, spec), spec, facts.head.classes), spec)
+        candidates = select_by_data(decode_by_data(head(raw), facts, spec), facts.head, spec)
+        results = finish(nms(candidates, spec, facts.head.classes), spec)
         named = dict(zip(("count", "boxes", "scores", "classes"), results, strict=True))
         named |= outputs(**named, size=facts.size) if outputs else {}
         graph.outputs = [value.apply("Identity").tensor for value in named.values()]

@@ -75,7 +75,7 @@ def _other_cap(flow: Flow, nms: Step, spec: Suppression) -> Shown:
     if rows and isinstance(rows[0], int) and rows[0] != spec.max_det:
         return {"max_det": rows[0]}
     cap = own_cap(flow, nms)
-    return {} if cap is None or cap == min(spec.max_det, spec.max_candidates) else {"max_det": int(cap)}
+    return {} if cap is None or cap == spec.most_boxes else {"max_det": int(cap)}
 
 
 def _differences(location: str | None, shown: Shown, spec: Suppression) -> Iterator[Finding]:

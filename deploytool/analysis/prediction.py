@@ -9,6 +9,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
+from deploytool.boxes.caps import CapsReached
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
@@ -26,7 +27,8 @@ from deploytool.runs.subject import Subject, sound
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import MOST_BOXES, Suppression
+from deploytool.spec.targets import as_run_on
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -48,6 +50,7 @@ class Predictions:
     settings: Settings
     suppressed_on_host: bool  # the model is raw, and the NumPy reference did its post-processing
     warnings: tuple[str, ...]
+    caps_reached: CapsReached
     category_ids: tuple[CocoId | None, ...] | None  # None for a class that the labels lack
     images: tuple[ImagePrediction, ...]
     inputs: tuple[Path, ...]  # every file that was read
@@ -85,6 +88,9 @@ def predict(
     for each in subjects:
         each.require_threshold(spec.conf)
 
+    subject.count_rows_at_caps()
+    capped, reached = _caps_in_force(subject, settings), CapsReached()
+
     found: list[ImagePrediction] = []
     for batch in batches_for(subjects, files, settings.preprocess, progress):
         outputs = zip(*(map(sound, each.run(batch)) for each in subjects), strict=True)
@@ -92,8 +98,11 @@ def predict(
             if isinstance(result, FinalBoxes):
                 require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
+                reached.add(result, boxes, capped)
             else:
-                boxes = postprocess(result.above(spec.conf), spec)
+                anchors = result.above(spec.conf)
+                boxes = postprocess(anchors, spec)
+                reached.add(anchors, boxes, capped)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
             # A recording keeps too little of the prototypes to draw from.
             if result.prototypes is not None and not subject.probed_tensor:
@@ -118,11 +127,22 @@ def predict(
             *subject.facts.objections,
             *([EMULATED] if subject.facts.emulated else []),
             *_unlabelled(found, categories),
+            *reached.describe(capped, len(found)),
         ),
+        caps_reached=reached,
         category_ids=None if categories is None else tuple(categories),
         images=tuple(found),
         inputs=(*read, *([Path(labels)] if labels else [])),
     )
+
+
+def _caps_in_force(subject: Subject, settings: Settings) -> Suppression:
+    """Returns the settings with the caps that really cut this model's boxes."""
+    spec, contract = settings.suppression, subject.facts.contract
+    if contract:
+        return as_run_on(contract.target, spec)
+    applies = subject.facts.head or settings.is_stated("max_det")
+    return spec if applies else spec.model_copy(update={"max_det": MOST_BOXES})
 
 
 def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId | None] | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from deploytool.boxes.detections import Detections, named_extras
 from deploytool.boxes.geometry import Floats, from_cxcywh, well_formed
+from deploytool.spec.suppression import Cap
 from deploytool.spec.tensors import OUTPUT_NAMES, PROTOTYPES, Extra, ExtraShapes, OutputForm, bracketed
 
 Outputs = Mapping[str, NDArray[Any]]
@@ -17,6 +18,7 @@ Outputs = Mapping[str, NDArray[Any]]
 OUR_FLAT_ORDER = "box, score, class"
 FLAT_ORDERS = {OUR_FLAT_ORDER: (1, 5, 6), "box, class, score": (1, 6, 5), "class, score, box": (3, 2, 1)}
 SAMPLED_SIDE = 16
+CAP_OUTPUTS: dict[Cap, str] = {cap: f"deploytool/scores_at_{cap}" for cap in get_args(Cap)}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class FinalBoxes:
     capacity: int | None = None  # rows, padding included, where the layout fixes them
     layout_defects: tuple[str, ...] = ()
     prototypes: Floats | None = None  # [P,H,W], of which the masks are weighted sums
+    rows_at_caps: Mapping[Cap, int] = field(default_factory=dict)  # that passed each, where that is known
 
     def defects(self) -> list[str]:
         return [*self.layout_defects, *self.detections.defects()]

@@ -12,12 +12,12 @@ from deploytool.boxes.geometry import (
     Indices,
     Mask,
     area,
-    blocks,
     centres,
     intersection,
     iou,
     sides,
 )
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 
 Cause = Literal[
     "weak-duplicate", "strong-duplicate", "class-confusion", "neighbours", "split", "nested", "tiny"
@@ -80,19 +80,21 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
 
 def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Floats, Mask]:
     """The pairs over that IoU or with one box inside the other, their IoU, and which are inside."""
-    # Each coordinate in one piece makes the table of all pairs twice as fast.
-    shapes, areas, rows = np.asfortranarray(ranked.shapes), area(ranked.boxes_xyxy), np.arange(len(ranked))
-    parts = []
-    for block in blocks(max(1, len(rows)), len(rows)):
-        own, later = shapes[block, None], slice(block.start, None)
-        overlaps = iou(own, shapes[later])
-        inside = (
-            intersection(own, shapes[later]) > INSIDE * np.minimum(areas[block, None], areas[later]) + TINY
+    shapes, areas = ranked.shapes, area(ranked.boxes_xyxy)
+    reach = reach_of(shapes)
+    parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0, np.float32), np.empty(0, np.bool_))]
+    for rows, columns in BoxIndex(reach).blocks_near(reach):
+        columns = columns[columns > rows.min()]
+        # Each coordinate in one piece makes the table of all pairs twice as fast.
+        own, later = (np.asfortranarray(shapes[part]) for part in (rows, columns))
+        overlaps = iou(own[:, None], later)
+        smaller = np.minimum(areas[rows, None], areas[columns])
+        inside = (intersection(own[:, None], later) > INSIDE * smaller + TINY) & (
+            "angles" not in ranked.extras
         )
-        inside &= "angles" not in ranked.extras
-        wanted = ((overlaps > np.float32(floor)) | inside) & (rows[block, None] < rows[later])
-        better, worse = np.nonzero(wanted)
-        parts.append((better + block.start, worse + block.start, overlaps[wanted], inside[wanted]))
+        wanted = ((overlaps > np.float32(floor)) | inside) & (rows[:, None] < columns)
+        row, column = np.nonzero(wanted)
+        parts.append((rows[row], columns[column], overlaps[wanted], inside[wanted]))
     better, worse, ious, inside = map(np.concatenate, zip(*parts, strict=True))
     return better, worse, ious, inside
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Indices, area, centre_penalty, iou, sides, well_formed
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 from deploytool.spec.suppression import Suppression
 
 f32 = np.float32
@@ -82,16 +83,17 @@ def emitted(ranked: Detections, spec: Suppression) -> tuple[Indices, Detections]
     if spec.nms == "none":
         return np.arange(len(ranked))[: spec.max_det], ranked[: spec.max_det]
     boxes, scores, group = ranked.shapes, ranked.scores.copy(), groups(ranked.classes, spec)
-    remaining = np.arange(len(ranked))
+    reach, remaining = reach_of(boxes), np.where(scores > f32(spec.conf), scores, f32(0))
+    index = BoxIndex(reach)
     kept: list[int] = []
-    while len(remaining) and len(kept) < spec.max_det:
-        best = remaining[scores[remaining].argmax()]
+    while len(kept) < min(spec.max_det, len(ranked)) and remaining[best := int(remaining.argmax())]:
         kept.append(best)
-        remaining = remaining[remaining != best]
-        rivals = remaining[group[remaining] == group[best]]
+        scores[best], remaining[best] = remaining[best], 0
+        near = index.near(reach[best])
+        rivals = near[(remaining[near] > 0) & (group[near] == group[best])]
         overlap = iou(boxes[best], boxes[rivals], spec.pixel_offset)
-        scores[rivals] *= decay(boxes[best], boxes[rivals], spec, overlap)
-        remaining = remaining[scores[remaining] > f32(spec.conf)]
+        decayed = remaining[rivals] * decay(boxes[best], boxes[rivals], spec, overlap)
+        remaining[rivals] = np.where(decayed > f32(spec.conf), decayed, 0)
     rows = np.array(kept, np.intp)
     return rows, replace(ranked, scores=scores)[rows]
 
@@ -101,10 +103,13 @@ def merge(ranked: Detections, spec: Suppression) -> Detections:
     if spec.merge_iou is None:
         return ranked
     boxes, shorter = ranked.boxes_xyxy, sides(ranked.boxes_xyxy).min(1)
-    merged, remaining = boxes.copy(), np.arange(len(ranked))
-    kept: list[int] = []
-    while len(remaining):
-        best, later = remaining[0], remaining[1:]
+    merged, remaining, reach = boxes.copy(), np.ones(len(ranked), np.bool_), reach_of(boxes)
+    index = BoxIndex(reach)
+    for best in range(len(ranked)):
+        if not remaining[best]:
+            continue
+        near = index.near(reach[best])
+        later = near[remaining[near] & (near > best)]
         absorbed = (
             (ranked.classes[later] == ranked.classes[best])
             & (iou(boxes[best], boxes[later], spec.pixel_offset) > f32(spec.merge_iou))
@@ -115,6 +120,5 @@ def merge(ranked: Detections, spec: Suppression) -> Detections:
         )
         members = boxes[[best, *later[absorbed]]]
         merged[best] = [*members[:, :2].min(0), *members[:, 2:].max(0)]
-        kept.append(best)
-        remaining = later[~absorbed]
-    return replace(ranked, boxes_xyxy=merged)[np.array(kept, np.intp)]
+        remaining[later[absorbed]] = False
+    return replace(ranked, boxes_xyxy=merged)[remaining]

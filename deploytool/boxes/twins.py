@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats, blocks, iou
+from deploytool.boxes.geometry import Floats, iou
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 from deploytool.boxes.suppress import groups
 from deploytool.spec.suppression import Suppression
 
@@ -29,9 +30,10 @@ def too_many_twins(twins: int, boxes: int) -> str | None:
 
 def overlap_with_an_earlier_rival(detections: Detections, spec: Suppression) -> Floats:
     """For each box, its highest IoU with one before it that it competes with."""
-    boxes, group, order = detections.shapes, groups(detections.classes, spec), np.arange(len(detections))
+    boxes, group, reach = detections.shapes, groups(detections.classes, spec), reach_of(detections.shapes)
     highest = np.zeros(len(boxes), np.float32)
-    for block in blocks(len(boxes), len(boxes)):
-        rows, columns = np.nonzero((group[block, None] == group) & (order[block, None] < order))
-        np.fmax.at(highest, columns, iou(boxes[block][rows], boxes[columns], spec.pixel_offset))
+    for rows, columns in BoxIndex(reach).blocks_near(reach):
+        row, column = np.nonzero((group[rows, None] == group[columns]) & (rows[:, None] < columns))
+        earlier, later = rows[row], columns[column]
+        np.fmax.at(highest, later, iou(boxes[earlier], boxes[later], spec.pixel_offset))
     return highest

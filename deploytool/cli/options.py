@@ -131,7 +131,9 @@ suppression_options = _all_of(
     ),
     click.option("--max-det", type=int, help="The most boxes per image.  [default: 300]"),
     click.option(
-        "--max-candidates", type=int, help="The most boxes that enter suppression.  [default: 3840]"
+        "--max-candidates",
+        type=int,
+        help="The most boxes that enter suppression.  [default: all that the target can take]",
     ),
     click.option("--agnostic/--no-agnostic", default=None, help="Let boxes of all classes compete."),
     click.option(

@@ -34,7 +34,8 @@ def explain(
         return _in_an_invalid_output(sides, unmatched, spec, tolerances)
 
     # The head has decided. The final boxes only put a name to it.
-    unseen: Reason = "cap" if len(offers(anchors, spec)[0]) > spec.max_candidates else "iou-threshold"
+    capped = spec.max_candidates is not None and len(offers(anchors, spec)[0]) > spec.max_candidates
+    unseen: Reason = "cap" if capped else "iou-threshold"
     named = [
         [
             (unseen if name == "real" else name) if excused else "real"

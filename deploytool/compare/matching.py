@@ -1,12 +1,14 @@
 """Pairing the boxes of two runs, one to one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Floats, Indices, blocks, iou
-from deploytool.compare.closeness import close_boxes, score_slack
+from deploytool.boxes.geometry import Floats, Indices, iou
+from deploytool.boxes.neighbours import BoxIndex, reach_of
+from deploytool.compare.closeness import close_boxes, corner_slack, score_slack
 from deploytool.spec.tolerances import SAME_OBJECT_IOU, Tolerances
 
 
@@ -34,11 +36,20 @@ def match_objects(expected: Detections, actual: Detections) -> Matching:
 def same_object_pairs(expected: Detections, actual: Detections) -> Indices:
     """Returns [2,pairs]: the rows of all boxes of one class that overlap enough to be one object."""
     pairs = [np.empty((2, 0), np.intp)]
-    for block in blocks(len(expected), len(actual)):
-        rows, columns = np.nonzero(expected.classes[block, None] == actual.classes)
-        same = iou(expected.boxes_xyxy[block][rows], actual.boxes_xyxy[columns]) >= SAME_OBJECT_IOU
-        pairs.append(np.stack([rows[same] + block.start, columns[same]]))
+    for rows, columns in _nearby_of_one_class(expected, actual, margin=0):
+        same = iou(expected.boxes_xyxy[rows], actual.boxes_xyxy[columns]) >= SAME_OBJECT_IOU
+        pairs.append(np.stack([rows[same], columns[same]]))
     return np.concatenate(pairs, axis=1)
+
+
+def _nearby_of_one_class(
+    expected: Detections, actual: Detections, margin: Floats | float
+) -> Iterator[tuple[Indices, Indices]]:
+    """Yields pairs of rows, among them all of one class whose boxes come within `margin` of each other."""
+    index = BoxIndex(reach_of(actual.boxes_xyxy))
+    for rows, columns in index.blocks_near(reach_of(expected.boxes_xyxy, margin)):
+        row, column = np.nonzero(expected.classes[rows, None] == actual.classes[columns])
+        yield rows[row], columns[column]
 
 
 def _one_to_one(expected: Detections, actual: Detections, rows: Indices, columns: Indices) -> Matching:
@@ -53,13 +64,16 @@ def _one_to_one(expected: Detections, actual: Detections, rows: Indices, columns
 def _alike(expected: Detections, actual: Detections, tolerances: Tolerances) -> tuple[Indices, Indices]:
     """The pairs of one class whose scores and corners are within tolerance."""
     pairs = [np.empty((2, 0), np.intp)]
-    for block in blocks(len(expected), len(actual)):
-        part = expected[block]
-        gap = np.abs(part.scores[:, None] - actual.scores)
-        slack = score_slack(part.scores, tolerances)[:, None]
-        rows, columns = np.nonzero((part.classes[:, None] == actual.classes) & (gap <= slack))
-        close = close_boxes(part.boxes_xyxy[rows], actual.boxes_xyxy[columns], tolerances)
-        pairs.append(np.stack([rows[close] + block.start, columns[close]]))
+    with np.errstate(all="ignore"):
+        slack, margin = (
+            score_slack(expected.scores, tolerances),
+            corner_slack(expected.boxes_xyxy, tolerances),
+        )
+    for rows, columns in _nearby_of_one_class(expected, actual, margin[:, :2]):
+        level = np.abs(expected.scores[rows] - actual.scores[columns]) <= slack[rows]
+        rows, columns = rows[level], columns[level]
+        close = close_boxes(expected.boxes_xyxy[rows], actual.boxes_xyxy[columns], tolerances)
+        pairs.append(np.stack([rows[close], columns[close]]))
     rows, columns = np.concatenate(pairs, axis=1)
     return rows, columns
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, area, iou, sides
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 from deploytool.boxes.ragged import run_starts
 from deploytool.boxes.suppress import decay, groups, offers
-from deploytool.compare.closeness import close_boxes, overlap_slack, score_slack
+from deploytool.compare.closeness import close_boxes, corner_slack, overlap_slack, score_slack
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
@@ -27,9 +28,10 @@ class _Pool:
     low: Floats  # 0 for an entry that need not be a candidate at all
     high: Floats
 
-    def best_certain_score(self) -> float:
-        starts = run_starts(self.offer)
-        return float(np.minimum.reduceat(self.low, starts).max()) if len(starts) else 0
+    def has_certain_score_above(self, score: float) -> bool:
+        """Tells whether some anchor must score above this, whichever of its tied classes it offers."""
+        above = self.low > score
+        return bool(above.any() and np.logical_and.reduceat(above, run_starts(self.offer)).any())
 
 
 def is_valid_suppression(
@@ -44,16 +46,21 @@ def is_valid_suppression(
     pool = _pool(anchors, spec, tolerances)
     entries, group = pool.entries, groups(pool.entries.classes, spec)
     ranked, shapes = output.ranked(), entries.shapes
+    # Wide enough for the tolerance of a box's corners and of its overlaps.
+    index = BoxIndex(reach_of(shapes, 1 + 2 * corner_slack(entries.boxes_xyxy, tolerances)[:, :2]))
     reach = 1 + 2 * tolerances.box_px
     for box, score, kind in zip(ranked.shapes, ranked.scores, ranked.classes, strict=True):
-        fitting = np.flatnonzero((entries.classes == kind) & (pool.low <= score) & (score <= pool.high))
+        near = np.sort(index.near(reach_of(box))) if shapes.shape[1] == len(box) else np.arange(len(shapes))
+        fitting = near[
+            (entries.classes[near] == kind) & (pool.low[near] <= score) & (score <= pool.high[near])
+        ]
         fitting = fitting[close_boxes(entries.boxes_xyxy[fitting], box[:4], tolerances)]
-        if not len(fitting) or score < pool.best_certain_score() or score < spec.conf * (1 - 1e-3):
+        if not len(fitting) or pool.has_certain_score_above(score) or score < spec.conf * (1 - 1e-3):
             return False
         # Anchors of one object can look alike. A class flip is the less likely story, so it comes last.
         flipped = pool.flipped[fitting]
         entry = fitting[np.lexsort([np.abs(entries.boxes_xyxy[fitting] - box[:4]).sum(1), flipped])[0]]
-        rivals = np.flatnonzero((group == group[entry]) & (pool.high > 0))
+        rivals = near[(group[near] == group[entry]) & (pool.high[near] > 0)]
         if shapes.shape[1] == len(box) == 4:  # an upright box acts only on those that it may touch
             rivals = rivals[
                 ((shapes[rivals, :2] < box[2:] + reach) & (shapes[rivals, 2:] > box[:2] - reach)).all(1)
@@ -61,9 +68,9 @@ def is_valid_suppression(
         least, most = decay_range(box, shapes[rivals], spec, tolerances)
         pool.low[rivals] *= least
         pool.high[rivals] *= most
-        used = pool.offer == pool.offer[entry]
+        used = near[pool.offer[near] == pool.offer[entry]]
         pool.low[used] = pool.high[used] = 0
-    return len(output) == spec.max_det or pool.best_certain_score() <= spec.conf
+    return len(output) == spec.max_det or not pool.has_certain_score_above(spec.conf)
 
 
 def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
@@ -88,7 +95,7 @@ def _pool(anchors: Anchors, spec: Suppression, tolerances: Tolerances) -> _Pool:
 
     offer = np.arange(len(entries)) if spec.multi_label else anchor
     starts = run_starts(offer)
-    if len(starts) > spec.max_candidates:
+    if spec.max_candidates is not None and len(starts) > spec.max_candidates:
         # In for certain when too few others can outrank it, and out for certain when enough must.
         may_outrank = np.sort(np.maximum.reduceat(high, starts))[-spec.max_candidates - 1]
         must_outrank = np.sort(np.minimum.reduceat(low, starts))[-spec.max_candidates]

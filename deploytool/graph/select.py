@@ -37,16 +37,12 @@ class Candidates:
     extras: Value | None = None  # [B,M,E]
     oriented: bool = False  # the last of the extras is then the angle
 
-    def count(self, limit: int) -> Value:
-        """[1]: M, or `limit` if that is less."""
-        if self.rows is not None:
-            return self.scores.builder.constant([min(self.rows, limit)])
-        return self.scores.size(1).minimum(limit)
-
-    def best(self, limit: int) -> "Candidates":
-        """Up to `limit` rows, by falling score. Equal scores keep their order."""
-        scores, order = self.scores.top(self.count(limit))
-        return self.at(order, scores, self.classes.take(order, axis=1), self.rows and min(self.rows, limit))
+    def best(self, limit: int | None) -> "Candidates":
+        """Up to `limit` rows, or all for None, by falling score. Equal scores keep their order."""
+        rows = self.rows and min(self.rows, limit or self.rows)
+        count = self.scores.builder.constant([rows]) if rows else self.scores.size(1)
+        scores, order = self.scores.top(count.minimum(limit) if limit and not rows else count)
+        return self.at(order, scores, self.classes.take(order, axis=1), rows)
 
     def capped(self, limit: int) -> "Candidates":
         """The same rows, of which only the best `limit` stay candidates. Nothing is sorted if all do."""
@@ -61,10 +57,15 @@ class Candidates:
         return Candidates(self.boxes_xyxy.take_rows(places), scores, classes, rows, extras, self.oriented)
 
 
-def select_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
+def decode_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Decoded:
+    """Decodes the anchors that may pass the score threshold."""
     if not facts.probabilities:
-        return _ranked(_offers(_every_anchor(raw, facts), None, facts.head, spec), spec)
-    return select_among(*promising(raw, facts.head, spec.conf), facts, spec)
+        return _every_anchor(raw, facts)
+    return decode_among(*promising(raw, facts.head, spec.conf), facts)
+
+
+def select_by_data(found: Decoded, head: Head, spec: Suppression) -> Candidates:
+    return _ranked(_offers(found, None, head, spec), spec)
 
 
 def promising(raw: Value, head: Head, conf: float) -> tuple[Value, Value]:
@@ -82,8 +83,9 @@ def flagged(flags: Value) -> Value:
     return ones.top(_most_in_an_image(ones))[1]
 
 
-def select_among(channels: Value, index: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
-    return _ranked(_offers(_decoded(channels, facts, index.unsqueeze(1)), None, facts.head, spec), spec)
+def decode_among(channels: Value, index: Value, facts: HeadFacts) -> Decoded:
+    """Decodes the channels [B,channels,M] of the anchors [B,M]."""
+    return _decoded(channels, facts, index.unsqueeze(1))
 
 
 def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
@@ -92,6 +94,7 @@ def select_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
 
 def offer_fixed(raw: Value, facts: HeadFacts, spec: Suppression) -> Candidates:
     """Not ranked or capped yet, and `rows` is a lower bound. Equal scores are already in order."""
+    assert spec.max_candidates, "a target with fixed shapes has a limit"
     found = _every_anchor(raw, facts)
     if facts.anchors is None:
         # Empty anchors, so that there are enough rows however small the image.
@@ -107,7 +110,14 @@ def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
         return offers
     # ONNX Runtime's operator ranks each class for itself, and gives a tie to the earlier row.
     ranks_itself = offers.rows is None and spec.is_plain_hard and not offers.oriented
-    return offers.capped(spec.max_candidates) if ranks_itself else offers.best(spec.max_candidates)
+    if ranks_itself:
+        return offers.capped(spec.max_candidates) if spec.max_candidates else offers
+    return offers.best(_most_needed(spec))
+
+
+def _most_needed(spec: Suppression) -> int | None:
+    """Without suppression, no candidate beyond `max_det` can become a detection."""
+    return spec.max_candidates or (spec.max_det if spec.nms == "none" else None)
 
 
 def _every_anchor(raw: Value, facts: HeadFacts) -> Decoded:
@@ -153,6 +163,31 @@ def _most_in_an_image(flags: Value, limit: float = np.inf) -> Value:
 
 
 def _offers(found: Decoded, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
+    if spec.multi_label:
+        return best_pairs(offers_by_class(found, anchors, head, spec), head.classes, _most_needed(spec))
+    return _best_class(*_usable_anchors(found, anchors, head, spec), head, spec)
+
+
+def offers_by_class(found: Decoded, anchors: int | None, head: Head, spec: Suppression) -> Candidates:
+    """Returns a row for each anchor, with scores [B,C,M] that are 0 for each class that it does not offer."""
+    every, usable = _usable_anchors(found, anchors, head, spec)
+    scores = every.scores * usable.cast(np.float32)
+    return replace(every, scores=scores.where((scores > spec.conf) & (scores < np.inf)))
+
+
+def best_pairs(by_class: Candidates, classes: int, limit: int | None) -> Candidates:
+    """Returns up to `limit` (anchor, class) pairs of `offers_by_class`, by falling score."""
+    # Anchor by anchor, so that ties go to the lower anchor and then the lower class.
+    flat = by_class.scores.transpose(0, 2, 1).reshape([0, -1])
+    rows = by_class.rows and min(by_class.rows * classes, limit or by_class.rows * classes)
+    best, pair = flat.top([rows] if rows else _most_in_an_image(flat.apply("Sign"), limit or np.inf))
+    return by_class.at(pair / classes, best, pair.apply("Mod", classes), rows)
+
+
+def _usable_anchors(
+    found: Decoded, anchors: int | None, head: Head, spec: Suppression
+) -> tuple[Candidates, Value]:
+    """Returns the anchors with the scores of all classes, [B,C,M], and which have a sound box, [B,1,M]."""
     boxes, scores, oriented = found.boxes_xyxy, found.scores, "angles" in head.extras
     low, high = boxes.builder.split(boxes, [2, 2], axis=1)
     size = high - low
@@ -163,12 +198,10 @@ def _offers(found: Decoded, anchors: int | None, head: Head, spec: Suppression) 
     if found.extras and oriented:
         usable = usable & (found.extras.pick([head.extra_channels - 1], axis=1).apply("Abs") < np.inf)
     extras = found.extras and found.extras.transpose(0, 2, 1)
-    every = Candidates(boxes.transpose(0, 2, 1), scores, scores, anchors, extras, oriented)
-    return (_every_class if spec.multi_label else _best_class)(every, usable, head, spec)
+    return Candidates(boxes.transpose(0, 2, 1), scores, scores, anchors, extras, oriented), usable
 
 
 def _best_class(every: Candidates, usable: Value, head: Head, spec: Suppression) -> Candidates:
-    """`every` still has the scores of all classes, [B,C,M]."""
     scores = every.scores
     classes = scores.argmax(1)
     best = scores.take(classes, axis=1)
@@ -176,13 +209,3 @@ def _best_class(every: Candidates, usable: Value, head: Head, spec: Suppression)
     total = scores.sum(1) if every.rows else _weighted_sum(scores, np.ones(head.classes, np.bool_), 1)
     best = best.where(usable & (best > spec.conf) & (total.apply("Abs") < np.inf))
     return replace(every, scores=best.reshape([0, -1]), classes=classes.reshape([0, -1]))
-
-
-def _every_class(every: Candidates, usable: Value, head: Head, spec: Suppression) -> Candidates:
-    # Anchor by anchor, so that ties go to the lower anchor and then the lower class.
-    flat = (every.scores * usable.cast(np.float32)).transpose(0, 2, 1).reshape([0, -1])
-    offered = (flat > spec.conf) & (flat < np.inf)
-    rows = every.rows and min(every.rows * head.classes, spec.max_candidates)
-    count = [rows] if rows else _most_in_an_image(offered.cast(np.float32), spec.max_candidates)
-    best, pair = flat.where(offered).top(count)
-    return every.at(pair / head.classes, best, pair.apply("Mod", head.classes), rows)

@@ -15,7 +15,7 @@ from deploytool.graph.consumers import in_form
 from deploytool.graph.inputs import embed_preprocessing, image_of
 from deploytool.graph.load import inputs_of, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
-from deploytool.graph.select import HeadFacts, promising, select_among
+from deploytool.graph.select import HeadFacts, decode_among, promising
 from deploytool.graph.sparse.rewrite import Moved, Plan, sparse_head
 from deploytool.graph.split_convs import split_convolutions
 from deploytool.graph.strip import IMAGE_SIZE, MOVED_ASIDE, TABLE
@@ -25,7 +25,7 @@ from deploytool.spec.contract import METADATA_KEY, Contract
 from deploytool.spec.head import Head
 from deploytool.spec.metadata import for_packed_outputs
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.targets import Target, require_expressible, require_fit_for_head, require_room
+from deploytool.spec.targets import Target, as_run_on, require_expressible, require_fit_for_head, require_room
 from deploytool.spec.tensors import OutputForm, channels_come_last
 
 
@@ -70,6 +70,7 @@ def splice(
     """
     head = facts.head
     require_expressible(target, spec)
+    spec = as_run_on(target, spec)
     require_fit_for_head(spec, head)
     require_room(target, head, form)
     graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
@@ -88,10 +89,7 @@ def splice(
             builder, outputs, head, spec, plan, lambda: promising(_table(outputs, facts), head, spec.conf)
         )
         moved = replace(moved, splits=split_convolutions(graph, plan.observed))
-        raw, packed = (
-            channels,
-            onnxruntime.lower_candidates(select_among(channels, index, facts, spec), facts, spec),
-        )
+        raw, packed = channels, onnxruntime.lower_decoded(decode_among(channels, index, facts), facts, spec)
     else:
         raw, moved = _table(outputs, facts), None
         packed = import_module(f"deploytool.graph.targets.{target}").lower(raw, facts, spec)

@@ -23,6 +23,12 @@ def suppress_by_operator(
     return keep_selected(ranked, rows, spec.max_det, spec.iou, spec.conf)
 
 
+def suppress_each_class(by_class: Candidates, spec: Suppression) -> Candidates:
+    """Suppresses the scores [B,C,M] of `offers_by_class`, which are the operator's own form."""
+    selected = _selected(by_class, by_class.scores, spec.max_det, spec.iou, spec.conf)
+    return _only(by_class, selected)
+
+
 def row_per_group(scores: Value, group: Value, factors: Value) -> Value:
     """[B,groups,M], for the factors [1,groups,1]. Shifting boxes by class would cost precision."""
     row = scores.unsqueeze(1)
@@ -32,8 +38,14 @@ def row_per_group(scores: Value, group: Value, factors: Value) -> Value:
 
 def keep_selected(ranked: Candidates, rows: Value, most: int, iou: float, conf: float) -> Candidates:
     """Runtimes order the selected rows differently, so each is put back in its own place."""
+    return _only(ranked, _selected(ranked, rows, most, iou, conf).pick([0, 2], axis=1))
+
+
+def _selected(candidates: Candidates, rows: Value, most: int, iou: float, conf: float) -> Value:
     limit = rows.builder.constant([most])
-    selected = ranked.boxes_xyxy.apply("NonMaxSuppression", rows, limit, [iou], [conf], dtype=np.int64)
-    image_and_row = selected.pick([0, 2], axis=1)
-    kept = ranked.scores.apply("GatherND", image_and_row)
-    return replace(ranked, scores=(ranked.scores * 0).apply("ScatterND", image_and_row, kept))
+    return candidates.boxes_xyxy.apply("NonMaxSuppression", rows, limit, [iou], [conf], dtype=np.int64)
+
+
+def _only(candidates: Candidates, places: Value) -> Candidates:
+    kept = candidates.scores.apply("GatherND", places)
+    return replace(candidates, scores=(candidates.scores * 0).apply("ScatterND", places, kept))

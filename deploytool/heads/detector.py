@@ -1,6 +1,7 @@
 """Running a surveyed model on images, whatever its batch size and whichever form its outputs take."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import decode_above, rows_above
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.geometry import Floats, Indices
-from deploytool.boxes.outputs import FinalBoxes, Outputs
+from deploytool.boxes.outputs import CAP_OUTPUTS, FinalBoxes, Outputs
 from deploytool.boxes.table import joined
 from deploytool.errors import InputError
 from deploytool.heads.survey import Survey, final_boxes, unknown_layout
 from deploytool.runtimes.model import Model
 from deploytool.spec.head import Head, Size
+from deploytool.spec.suppression import Cap
 
 FREE_BATCH = 4  # more than one, so that a model that only serves the first image shows it
 
@@ -86,9 +88,10 @@ class Detector:
         )
         return [RawHead(table, head, size, own) for table, own in zip(tables, prototypes, strict=False)]
 
-    def _run_batch(self, batch: Floats) -> list[RawHead] | list[FinalBoxes]:
-        outputs, reading = self.model.run(batch), self.survey.reading
-        results = (
+    def _run_batch(self, batch: Floats) -> list[RawHead | FinalBoxes]:
+        outputs, reading = dict(self.model.run(batch)), self.survey.reading
+        at_caps = {cap: outputs.pop(name) for cap, name in CAP_OUTPUTS.items() if name in outputs}
+        results: Sequence[RawHead | FinalBoxes] | None = (
             self._raw(outputs, reading.head, (batch.shape[2], batch.shape[3]))
             if reading
             else final_boxes(self.model, outputs, len(batch))
@@ -101,4 +104,14 @@ class Detector:
                 f"but gave {len(results)} results for {len(batch)} images",
                 hint="export it again with a fixed batch size",
             )
-        return results
+        return [_with_counts(result, at_caps, image) for image, result in enumerate(results)]
+
+
+def _with_counts(
+    result: RawHead | FinalBoxes, scores: Mapping[Cap, Floats], image: int
+) -> RawHead | FinalBoxes:
+    if isinstance(result, RawHead):
+        return result
+    return replace(
+        result, rows_at_caps={cap: int(np.count_nonzero(scores[cap][image] > 0)) for cap in scores}
+    )

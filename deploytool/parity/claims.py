@@ -1,8 +1,9 @@
 """The test that a candidate is put to. The candidate proposes it, but does not get to set it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from deploytool.errors import InputError
 from deploytool.graph.audit import differences
@@ -12,11 +13,11 @@ from deploytool.parity.names import name_findings
 from deploytool.parity.results import Finding
 from deploytool.runs.subject import Facts, Subject
 from deploytool.spec.contract import Contract
-from deploytool.spec.frozen import flag
+from deploytool.spec.frozen import flag, stated_value
 from deploytool.spec.head import Head
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import MOST_BOXES
-from deploytool.spec.targets import require_fit_for_head
+from deploytool.spec.suppression import Cap, Suppression
+from deploytool.spec.targets import as_run_on, require_fit_for_head
 
 EXPORT_AGAIN = "export the model again with the settings that you expect"
 
@@ -30,6 +31,22 @@ class Claims:
     findings: tuple[Finding, ...]
     low_caps: Mapping[str, int]  # those in the graph that can cost a box which is expected
 
+    @property
+    def suppression_as_run(self) -> Suppression:
+        """The expected settings, with the limit of the candidate's target where they have no cap."""
+        spec = self.settings.suppression
+        return as_run_on(self.contract.target, spec) if self.contract else spec
+
+
+def promised_caps(settings: Settings, contract: Contract | None) -> dict[Cap, float]:
+    """Returns the caps that the user or the contract vouches for. A contract with none promises infinity."""
+    spec = as_run_on(contract.target, settings.suppression) if contract else settings.suppression
+    return {
+        cap: getattr(spec, cap) or math.inf
+        for cap in get_args(Cap)
+        if contract or settings.origins.get(cap) == "given"
+    }
+
 
 def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
     model, original = candidate.facts, reference.facts
@@ -42,13 +59,10 @@ def examine(candidate: Subject, reference: Subject, request: Request) -> Claims:
         found.append(
             ("reference", {"preprocess": reference_contract.preprocess, "names": reference_contract.names})
         )
-    if not contract:
-        # Other exporters pass every candidate on.
-        found.append(("default", {"max_candidates": MOST_BOXES} if model.has_nms else {}))
     head = contract.head if contract else model.head or original.head
     settings = settle(request, model, head, contract, found)
 
-    low_caps = dict(_caps_below_expected(settings, model, original))
+    low_caps = dict(_caps_below_expected(promised_caps(settings, contract), model, original))
     lacks_nms = _lacks_nms(model, settings, original)
     if lacks_nms:
         findings = [
@@ -117,11 +131,13 @@ def _against_the_user(contract: Contract | None, settings: Settings, asked: Aske
     if contract is None:
         return
     declared: dict[str, Any] = {**contract_settings(contract), "head": contract.head.name}
+    declared["max_candidates"] = contract.suppression_as_run.max_candidates
     if settings.preprocess.agrees_with(contract.preprocess):
         declared["preprocess"] = settings.preprocess
     for name, expected in {**settings.given(), "head": asked.differs_from(contract.head)}.items():
         if expected not in (None, declared[name]) and (name, declared[name]) != ("names", None):
-            message = f"{flag(name)} expects {expected!s:.100}, but the contract says {declared[name]!s:.100}"
+            wanted, found = stated_value(expected), stated_value(declared[name])
+            message = f"{flag(name)} expects {wanted}, but the contract says {found}"
             yield Finding("contract-differs", message, EXPORT_AGAIN)
 
 
@@ -140,20 +156,22 @@ def _against_the_graph(settings: Settings, in_graph: Mapping[str, float | str]) 
         yield Finding("graph-differs", message, EXPORT_AGAIN)
 
 
-def _caps_below_expected(settings: Settings, candidate: Facts, reference: Facts) -> Iterator[tuple[str, str]]:
+def _caps_below_expected(
+    promised: Mapping[Cap, float], candidate: Facts, reference: Facts
+) -> Iterator[tuple[str, str]]:
     """Yields each cap in the graph that is below a stated setting, with that setting."""
     # The reference's head may end in the same TopK, and a cap per class may only repeat that per image.
     harmless = {"max_candidates": reference.anchors, "max_per_class": candidate.in_graph.get("max_det")}
     for cap, count in candidate.caps.items():
-        setting = cap if settings.is_stated(cap) else "max_det"
-        stated = settings.origins[setting] in ("given", "contract")
-        if stated and count != harmless.get(cap) and count < getattr(settings.suppression, setting):
+        setting: Cap = "max_candidates" if cap == "max_candidates" and cap in promised else "max_det"
+        if count != harmless.get(cap) and count < promised.get(setting, 0):
             yield cap, setting
 
 
 def _low_cap(settings: Settings, candidate: Facts, cap: str, setting: str) -> Finding:
     what = "boxes of a class" if cap == "max_per_class" else "candidates before its NMS"
-    expected = f"{getattr(settings.suppression, setting)} ({settings.origins[setting]})"
+    value = getattr(settings.suppression, setting)
+    expected = f"{value} ({settings.origins[setting]})" if value else "unset (contract)"
     message = (
         f"{flag(setting)} should be {expected}, but the graph keeps at most {candidate.caps[cap]} {what}"
     )

@@ -13,6 +13,7 @@ from deploytool.errors import DeploytoolError
 from deploytool.heads.detector import RawHead
 from deploytool.heads.evidence import levels_of
 from deploytool.heads.settings import Settings
+from deploytool.parity.claims import promised_caps
 from deploytool.parity.cutting import SplitModel, split_at_head
 from deploytool.parity.probes import Outcome, describe_fault
 from deploytool.parity.results import Finding, Probe
@@ -128,12 +129,9 @@ def _planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, jud
     """Returns each scene that the post-processing could be run on, with its judgement."""
     spec = settings.suppression
     # A cap that nobody has stated otherwise is the graph's own choice, so no scene goes beyond it.
+    promised = promised_caps(settings, candidate.contract)
     setting_of = {"max_per_class": "max_det", "max_candidates": "max_candidates"}
-    unstated = {
-        name: cap
-        for name, cap in candidate.caps.items()
-        if settings.origins[setting_of[name]] not in ("given", "contract")
-    }
+    unstated = {name: cap for name, cap in candidate.caps.items() if setting_of[name] not in promised}
     room = min(unstated.values(), default=MOST_BOXES)
     runs: list[tuple[Anchors, FinalBoxes] | None] = []
     if room >= FEW_BOXES:
@@ -145,8 +143,8 @@ def _planted_scenes(split: SplitModel, settings: Settings, candidate: Facts, jud
     if candidate.contract:  # nothing else says exactly how boxes and classes are to compete
         runs += [split.run_scene(scene, spec) for scene in (graded_overlaps, class_rivals)]
     if settings.is_stated("max_det") and room >= spec.max_det:
-        depth = spec.max_candidates if settings.is_stated("max_candidates") else spec.max_det + SHALLOW_CROWD
-        depth = min(depth, unstated.get("max_candidates", depth))
+        depth = promised.get("max_candidates", spec.max_det + SHALLOW_CROWD)
+        depth = int(min(depth, unstated.get("max_candidates", MOST_BOXES)))
         runs.append(split.run_scene(crowd, spec.model_copy(update={"max_candidates": depth})))
     scenes = []
     for anchors, output in filter(None, runs):

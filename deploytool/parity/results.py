@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from deploytool.boxes.caps import CapsReached
 from deploytool.compare.reasons import Reason
 from deploytool.heads.settings import Settings
 from deploytool.runtimes.catalogue import Runtime
@@ -100,6 +101,10 @@ class Distributions:
     candidate_scores: tuple[int, ...]
     box_counts: tuple[tuple[int, int, int], ...]  # the reference's, the candidate's, and on how many images
 
+    @property
+    def images(self) -> int:
+        return sum(images for *_, images in self.box_counts)
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -157,6 +162,8 @@ class Comparison:
     declared: Mapping[str, object]  # by the contract
     in_graph: Mapping[str, bool | float | str]
     caps: Mapping[str, int]  # `max_per_class` and `max_candidates`, where the graph shows them
+    caps_reached: CapsReached
+    candidate_limit: int | None  # its target's limit on candidates, unless `max_candidates` is stated
     observed_in_reference: Observed
     observed_in_candidate: Observed
     counts: Counts

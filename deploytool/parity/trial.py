@@ -1,7 +1,7 @@
 """One candidate's trial, from its claims to its verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
@@ -13,6 +13,7 @@ from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
+from deploytool.parity.caps import CapTally
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
 from deploytool.parity.diagnosis.causes import Evidence, likely_causes, malformations
 from deploytool.parity.diagnosis.sample import Sample
@@ -83,6 +84,7 @@ class Trial:
             tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
         )
         self._duplicates = DuplicateTally(claims.settings)
+        self._caps = CapTally(reference, claims, self._judge)
         self._busiest = BusiestImages(max(candidate.probed_batch, HEAD_IMAGES))
         self._probed: _ProbedImage | None = None
         self._saw_suppression = False
@@ -106,6 +108,7 @@ class Trial:
         actual = expected[:0] if isinstance(output, Crash) else self._boxes_of(output)
         judged = self._judge(expected, actual, anchors)
         self.tally.add(judged)
+        self._caps.add(image, truth, anchors, output, judged)
         self._gallery.add(file, judged)
         if self._scorecard:
             self._scorecard.add(placement, expected, actual)
@@ -131,7 +134,7 @@ class Trial:
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
-        findings = [*self.claims.findings, *self._reference.implausibilities()]
+        findings = [*self.claims.findings, *self._reference.implausibilities(), *self._caps.findings()]
         for defect, image in self._defects.items():
             message = f"the candidate returns {defect}, first on '{image}'"
             findings.append(Finding("malformed-output", message, "export the model again"))
@@ -181,6 +184,8 @@ class Trial:
             declared=claims.contract.suppression.model_dump() if claims.contract else {},
             in_graph=self.candidate.facts.in_graph,
             caps=self.candidate.facts.caps,
+            caps_reached=self._caps.reached,
+            candidate_limit=self._caps.limit,
             observed_in_reference=tally.reference,
             observed_in_candidate=tally.candidate,
             counts=tally.counts,
@@ -223,8 +228,10 @@ class Trial:
         if not self._crash and not any(cause.code in ("batch-position", "one-path") for cause in causes):
             cases = self._sample.cases() if differences else []
             stages = fault_in(self._sample.differing() if differences else [], halves, judge, preprocess)
+            limit = {"max_candidates": self._caps.limit} if self._caps.limit and self._caps.lost_boxes else {}
+            claims = replace(self.claims, low_caps={**limit, **self.claims.low_caps})
             evidence = Evidence(
-                self.claims, reference.facts, self.candidate.facts, judge, cases, self.tally, stages, halves
+                claims, reference.facts, self.candidate.facts, judge, cases, self.tally, stages, halves
             )
             causes = [*likely_causes(evidence), *causes]
         causes += list(malformations(self._defects, causes))

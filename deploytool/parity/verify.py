@@ -73,6 +73,9 @@ def verify(
     named = files or images_of(first)
     truth = GroundTruth(Path(labels), named) if labels else None
 
+    for subject in () if first.facts.head else subjects:  # a raw reference shows the candidates itself
+        subject.count_rows_at_caps()
+
     trials = []
     for candidate in others:
         # Another tool's engine says nothing of itself, and as the reference it is taken to be exact.

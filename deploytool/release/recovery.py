@@ -193,7 +193,7 @@ def _old_nms(
         *(limit for _, limit in fractions(flow, flow.after_the_network(flow.outputs.values()))),
     }
     in_graph = read_caps(flow, source.outputs)
-    caps = [in_graph.pop("max_det", None), *([spec.max_det, spec.max_candidates] if spec else [])]
+    caps = [in_graph.pop("max_det", None), *([spec.most_boxes] if spec else [])]
     operators = [step for step in steps if step.op == "NonMaxSuppression"]
     return OldNms(
         label,

@@ -42,7 +42,7 @@ def crowd(form: TableForm, spec: Suppression) -> Floats:
 
     Duplicates of the better objects push the last ones down to the last places among the candidates.
     """
-    room = min(spec.max_candidates, form.anchors, MOST_CANDIDATES)
+    room = min(spec.max_candidates or form.anchors, form.anchors, MOST_CANDIDATES)
     side = max(SHORTEST_SIDE, 1.2 * math.sqrt(spec.min_area)) / FILLED
     fitting = max(1, int(min(form.size[0] / side, form.size[1] / side)) ** 2)
     count = min(spec.max_det + 4 + spec.max_det // 50, room, fitting)

@@ -96,6 +96,7 @@ def to_document(predictions: Predictions) -> dict[str, Any]:
         "settings": predictions.settings,
         "suppressed_on_host": predictions.suppressed_on_host,
         "warnings": predictions.warnings,
+        "caps_reached": predictions.caps_reached,
         "images": [
             {
                 "file": image.file.name,

@@ -29,7 +29,7 @@ def build_report(done: "Build") -> Iterator[RenderableType]:
         again = f", lowered again from {done.lowered_from}" if done.lowered_from else ""
         rows += [
             ("target", done.contract.target + again),
-            ("NMS", as_flags(done.contract.suppression.in_effect())),
+            ("NMS", as_flags(done.contract.suppression_as_run.in_effect())),
         ]
     rows += [("warning", plain(line, "yellow")) for line in done.warnings]
     yield facts(

@@ -115,7 +115,11 @@ def export_report(done: "Export") -> Iterator[RenderableType]:
     size = done.contract.input_size
     embedded = [("--embed-preprocess", order, "given")] if (order := done.contract.embedded_input) else []
     sized = [("--input-shape", f"{size[0]},{size[1]}", done.size_origin)] if size else []
-    yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *embedded, *sized])
+    limit = (
+        None if done.settings.suppression.max_candidates else done.contract.suppression_as_run.max_candidates
+    )
+    limited = [("--max-candidates", limit, f"the limit of --target {done.contract.target}")] if limit else []
+    yield table(["setting", "value", "origin"], [*_setting_rows(done.settings), *limited, *embedded, *sized])
 
 
 def strip_report(done: "Stripped") -> Iterator[RenderableType]:
@@ -198,7 +202,7 @@ def _contract(contract: Contract) -> str:
     pixels = (
         f"; in the graph, from {contract.embedded_input.upper()} pixels" if contract.embedded_input else ""
     )
-    return f"{head}\n{as_flags(contract.suppression.in_effect())}\n{contract.preprocess}{pixels}"
+    return f"{head}\n{as_flags(contract.suppression_as_run.in_effect())}\n{contract.preprocess}{pixels}"
 
 
 def _names(names: tuple[str, ...]) -> str:

@@ -22,6 +22,7 @@ from deploytool.heads.recognise import Reading
 from deploytool.heads.survey import NmsState, Survey, caps_of, survey
 from deploytool.runs.probe_images import cut_to_size, distinct_tensors
 from deploytool.runs.subject import BatchOutputs, Crash, Facts, HeadOutput, Output, Placed, Subject
+from deploytool.runtimes.counting import with_cap_outputs
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import factory_in
@@ -120,6 +121,13 @@ class Live(Subject):
         assert isinstance(output, RawHead)
         order = [MISPLACED] * (MISPLACED in self.facts.objections)
         return [*evidence.objections(output.tensor[None], output.head, output.size), *order]
+
+    def count_rows_at_caps(self) -> None:
+        model, contract = self._model, self.facts.contract
+        if contract and isinstance(model, OnnxModel) and model.runtime == "onnxruntime":
+            spec = contract.suppression_as_run
+            if spec.max_candidates or spec.merge_iou is not None:
+                self._detector = Detector(replace(self.survey, model=with_cap_outputs(model)))
 
     def network(self) -> Subject | None:
         model = self._model

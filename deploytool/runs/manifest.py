@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from deploytool.runs.subject import Facts
 from deploytool.spec.frozen import Frozen
 from deploytool.spec.preprocess import Preprocess
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import Cap, Suppression
 from deploytool.spec.tensors import Extra
 
 MANIFEST = "recording.json"
@@ -25,6 +25,7 @@ class Stored(Frozen):
     # Shapes of float32 arrays, each in a member TABLE.NAME. An extra's is that for one row.
     extras: dict[Extra, tuple[PositiveInt, ...]] = Field(default_factory=dict)
     prototypes: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None  # a sample of them
+    rows_at_caps: dict[Cap, int] = Field(default_factory=dict)  # from format 4 on
 
 
 class StoredImage(Frozen):
@@ -36,7 +37,7 @@ class StoredImage(Frozen):
 
 
 class Manifest(Frozen):
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     model: Facts
     source_files: dict[str, str]  # hashes, by path from the recording's folder
     preprocess: Preprocess

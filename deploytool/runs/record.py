@@ -72,6 +72,7 @@ def record(
         [("graph", facts.in_graph)],
     )
     preprocess = settings.preprocess
+    subject.count_rows_at_caps()
 
     with Drafts() as drafts, drafts.open(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(archive, subject, settings.suppression)
@@ -156,7 +157,11 @@ class _Writer:
             return Stored(crash=output.message), 0
         if isinstance(output, FinalBoxes):
             stored = self._with_arrays(output.detections, output.prototypes)
-            known = {"capacity": output.capacity, "defects": output.layout_defects}
+            known = {
+                "capacity": output.capacity,
+                "defects": output.layout_defects,
+                "rows_at_caps": dict(output.rows_at_caps),
+            }
             return stored.model_copy(update=known), len(output.detections)
         anchors = output.above(self._floor)
         above = anchors.scores > self._floor

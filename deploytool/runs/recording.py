@@ -141,9 +141,8 @@ class Recording(Subject):
         recorded = self.manifest.makers_suppression
         if recorded is None:
             return None
-        if np.count_nonzero(output.rows.scores > spec.conf) <= min(
-            spec.max_candidates, recorded.max_candidates
-        ):
+        offered = np.count_nonzero(output.rows.scores > spec.conf)
+        if all(offered <= cap for cap in (spec.max_candidates, recorded.max_candidates) if cap):
             spec = spec.model_copy(update={"max_candidates": recorded.max_candidates})
         return output.makers if spec == recorded else None
 
@@ -158,7 +157,7 @@ class Recording(Subject):
             self._array(f"{stored.table}.{PROTOTYPES}", stored.prototypes) if stored.prototypes else None
         )
         if self.facts.head is None:
-            return FinalBoxes(rows, stored.capacity, stored.defects, prototypes)
+            return FinalBoxes(rows, stored.capacity, stored.defects, prototypes, stored.rows_at_caps)
         classes = self.facts.head.classes
         too_large = (np.count_nonzero(np.diff(anchor)) + 1) * classes > MOST_SCORES
         if too_large or not ((rows.classes >= 0) & (rows.classes < classes)).all():

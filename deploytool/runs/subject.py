@@ -49,7 +49,7 @@ class Facts(Frozen):
     def built_in(self) -> dict[str, Any]:
         """The suppression settings of its contract, or of its graph where that shows them."""
         contract = self.contract
-        return {**(contract.suppression.model_dump() if contract else {}), **self.in_graph}
+        return {**(contract.suppression_as_run.model_dump() if contract else {}), **self.in_graph}
 
 
 class HeadOutput(Protocol):
@@ -119,6 +119,9 @@ class Subject(ABC):
 
     def require_threshold(self, conf: float) -> None:  # noqa: B027
         """Refuses one that its outputs cannot serve."""
+
+    def count_rows_at_caps(self) -> None:  # noqa: B027
+        """Makes the final boxes of later runs say how many rows passed each cap, where that can be had."""
 
     def network(self) -> "Subject | None":
         """The same model without its post-processing, if that can be had."""

@@ -7,6 +7,7 @@ import onnxruntime
 
 from deploytool.boxes.detections import Detections
 from deploytool.graph.alone import suppression_alone
+from deploytool.graph.rounds import DEPTH_GROWTH, FIRST_DEPTH
 from deploytool.runtimes.ort import session_options
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
@@ -18,7 +19,7 @@ class Suppressor:
     def __init__(self, head: Head, spec: Suppression) -> None:
         options = session_options()
         options.intra_op_num_threads = 1
-        self._conf = np.float32(spec.conf)
+        self._conf, self._max_det = np.float32(spec.conf), spec.max_det
         self._session = onnxruntime.InferenceSession(
             suppression_alone(head, spec).SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
@@ -28,6 +29,15 @@ class Suppressor:
         ranked = ranked[: np.count_nonzero(ranked.scores > self._conf)]
         if not len(ranked):
             return replace(ranked, classes=np.empty(0, np.intp))
+        # The operator gets a row of every candidate for each class, so it is given no more than it needs.
+        depth = FIRST_DEPTH
+        while True:
+            kept = self._run(ranked[:depth])
+            if depth >= len(ranked) or np.count_nonzero(kept.scores > ranked.scores[depth]) >= self._max_det:
+                return kept
+            depth *= DEPTH_GROWTH
+
+    def _run(self, ranked: Detections) -> Detections:
         feed = {
             "boxes": ranked.boxes_xyxy[None],
             "scores": ranked.scores[None],

@@ -74,7 +74,7 @@ class UltralyticsModel(TorchModel):
                 agnostic=spec.agnostic,
                 multi_label=spec.multi_label,
                 max_det=spec.max_det,
-                max_nms=spec.max_candidates,
+                max_nms=spec.max_candidates or raw.size,
                 nc=head.classes,
             )
         table = rows.numpy()

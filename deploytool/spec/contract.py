@@ -12,7 +12,7 @@ from deploytool.spec.frozen import Frozen, complaint
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import ChannelOrder, Preprocess
 from deploytool.spec.suppression import Suppression
-from deploytool.spec.targets import Target
+from deploytool.spec.targets import Target, as_run_on
 from deploytool.spec.tensors import OutputForm
 
 METADATA_KEY = "deploytool.contract"
@@ -23,7 +23,7 @@ Stored = TypeVar("Stored", bound=Frozen)
 
 
 class Contract(Frozen):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     target: Target
     head: Head
     preprocess: Preprocess
@@ -33,6 +33,11 @@ class Contract(Frozen):
     source_sha256: str
     outputs: OutputForm = "tensors"
     embedded_input: ChannelOrder | None = None  # of the uint8 [B,H,W,3] pixels, where the graph normalises
+
+    @property
+    def suppression_as_run(self) -> Suppression:
+        """The settings with the target's limit as `max_candidates`, unless they state a cap."""
+        return as_run_on(self.target, self.suppression)
 
     @model_validator(mode="after")
     def _has_the_size_that_it_needs(self) -> "Contract":

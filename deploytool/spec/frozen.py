@@ -18,6 +18,11 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def stated_value(value: object) -> str:
+    """Returns a setting's value for a message, where None stands for a setting that is off."""
+    return "none" if value is None else f"{value!s:.100}"
+
+
 def as_flags(settings: Mapping[str, object]) -> str:
     """As typed on the command line. A tuple is a repeated flag, and each of its items a list."""
     words = []

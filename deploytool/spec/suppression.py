@@ -10,6 +10,7 @@ from deploytool.errors import InputError
 from deploytool.spec.frozen import Frozen, flag
 
 Method = Literal["hard", "diou", "soft-linear", "soft-gaussian", "none"]
+Cap = Literal["max_det", "max_candidates"]
 MOST_BOXES = 100_000
 TENSORRT_TOPK_LIMIT = 3840
 RARE = ("class_group", "small_box", "small_box_iou", "pixel_offset", "min_area", "merge_iou")
@@ -20,7 +21,7 @@ class Suppression(Frozen):
     conf: float = Field(default=0.25, ge=0, lt=1)
     iou: float = Field(default=0.45, ge=0, le=1)
     max_det: int = Field(default=300, ge=1, le=MOST_BOXES)
-    max_candidates: int = Field(default=TENSORRT_TOPK_LIMIT, ge=1, le=MOST_BOXES)
+    max_candidates: int | None = Field(default=None, ge=1, le=MOST_BOXES)  # None lets all of them in
     agnostic: bool = False
     multi_label: bool = False
     class_group: tuple[tuple[NonNegativeInt, ...], ...] = ()
@@ -47,6 +48,11 @@ class Suppression(Frozen):
     def is_plain_hard(self) -> bool:
         """What the usual NMS operators do."""
         return self.nms == "hard" and self.small_box is None and not self.pixel_offset
+
+    @property
+    def most_boxes(self) -> int:
+        """The most detections that an image can have under both caps."""
+        return min(self.max_det, self.max_candidates or self.max_det)
 
     def idle_fields(self) -> dict[str, str]:
         """The settings that have no effect, and why."""
@@ -77,7 +83,8 @@ class Suppression(Frozen):
 
     def in_effect(self) -> dict[str, Any]:
         """The settings worth showing: no idle ones, and no rare ones that are off."""
-        off = {name for name in RARE if getattr(self, name) == Suppression.model_fields[name].default}
+        optional = (*RARE, "max_candidates")
+        off = {name for name in optional if getattr(self, name) == Suppression.model_fields[name].default}
         return self.model_dump(exclude=off | set(self.idle_fields()))
 
     def group_of_each_class(self, classes: int) -> list[int]:

@@ -5,17 +5,31 @@ from typing import Literal
 from deploytool.errors import InputError
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
-from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
+from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Cap, Suppression
 from deploytool.spec.tensors import OutputForm
 
 Target = Literal["onnxruntime", "tensorrt", "efficientnms", "portable", "plugin"]
 
 
+def as_run_on(target: Target, spec: Suppression) -> Suppression:
+    """Returns the settings with the target's limit as `max_candidates`, unless they state a cap."""
+    unlimited = target == "onnxruntime" or spec.max_candidates is not None
+    return spec if unlimited else spec.model_copy(update={"max_candidates": TENSORRT_TOPK_LIMIT})
+
+
+def beyond_limit(target: Target, spec: Suppression) -> Cap | None:
+    """Returns the setting that asks for more candidates than the target can take, if one does."""
+    # Whoever states a cap on the candidates accepts that it bounds the boxes too.
+    setting: Cap = "max_det" if spec.max_candidates is None else "max_candidates"
+    return setting if target != "onnxruntime" and getattr(spec, setting) > TENSORRT_TOPK_LIMIT else None
+
+
 def require_expressible(target: Target, spec: Suppression) -> None:
-    if target != "onnxruntime" and spec.max_candidates > TENSORRT_TOPK_LIMIT:
+    if setting := beyond_limit(target, spec):
         raise InputError(
-            f"--target {target} takes up to {TENSORRT_TOPK_LIMIT} candidates, as TensorRT's TopK does",
-            hint="a lower --max-candidates, or --target onnxruntime",
+            f"--target {target} cannot serve {flag(setting)} {getattr(spec, setting)}: "
+            f"it takes up to {TENSORRT_TOPK_LIMIT} candidates, as TensorRT's TopK does",
+            hint=f"a lower {flag(setting)}, or --target onnxruntime",
         )
     if target == "efficientnms":
         beyond = [

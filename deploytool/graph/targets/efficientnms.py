@@ -15,7 +15,7 @@ def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
     ranked, builder = select_fixed(raw, facts, spec), raw.builder
     # The plugin is multi-label, so each candidate shows it one class.
     own_class = ranked.classes.unsqueeze(2).equals(list(range(facts.head.classes)))
-    rows = min(spec.max_det, spec.max_candidates)
+    rows = spec.most_boxes
     _, boxes, scores, classes = outputs = builder.node(
         OPERATOR,
         [ranked.boxes_xyxy, ranked.scores.unsqueeze(2).where(own_class)],

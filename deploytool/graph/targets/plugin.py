@@ -18,15 +18,16 @@ def lower(raw: Value, facts: HeadFacts, spec: Suppression) -> list[Value]:
         return finish(select_fixed(raw, facts, spec), spec)
     # The kernel ranks for itself, which spares TensorRT a TopK over every anchor.
     offers = offer_fixed(raw, facts, spec)
-    kernel = KernelSettings.of(spec)._replace(max_det=min(spec.max_det, spec.max_candidates))
+    kernel = KernelSettings.of(spec)._replace(max_det=spec.most_boxes)
+    rows = min(offers.rows or 0, kernel.max_candidates)
 
     def body(boxes: Value, scores: Value, groups: Value, settings: Mapping[str, Value]) -> list[Value]:
-        scores, order = scores.top([min(offers.rows or 0, spec.max_candidates)])
+        scores, order = scores.top([rows])
         boxes, groups = boxes.take_rows(order), groups.take(order, axis=1)
         scores = final_scores(boxes, scores, groups, spec, settings, suppress_one_by_one)
-        survivors = Candidates(boxes, scores, order, min(offers.rows or 0, spec.max_candidates))
+        survivors = Candidates(boxes, scores, order, rows)
         count, _, scores, indices = pack(survivors.best(kernel.max_det), kernel.max_det)
-        workspace = count.expand([1, spec.max_candidates]) * 0
+        workspace = count.expand([1, kernel.max_candidates]) * 0
         return [count, scores, indices, workspace]
 
     groups = competing_groups(offers.classes, facts.head.classes, spec)[0].cast(np.int32)

@@ -14,7 +14,7 @@ from deploytool.compare.closeness import close_boxes
 from deploytool.compare.matching import match
 from deploytool.parity.diagnosis.sample import Case, Theory, count_unmatched
 from deploytool.parity.results import Cause, Observed
-from deploytool.spec.frozen import as_flags, flag
+from deploytool.spec.frozen import as_flags, flag, stated_value
 from deploytool.spec.suppression import MOST_BOXES, Method, Suppression
 from deploytool.spec.tolerances import Tolerances
 
@@ -69,7 +69,7 @@ class Suspects:
         if name == "max_per_class":
             return self._cap_per_class(value)
         spoken = {"conf": "score threshold", "iou": "IoU threshold"}.get(name, flag(name))
-        message = f"its {spoken} is {value}, not {getattr(self._spec, name)}"
+        message = f"its {spoken} is {value}, not {stated_value(getattr(self._spec, name))}"
         code = (
             ("agnostic" if value else "per-class") if name == "agnostic" else CODES.get(name, "other-method")
         )
@@ -149,7 +149,7 @@ class Suspects:
 
     def _candidate_caps(self) -> Iterator[Theory]:
         """At least as many as it takes to reach its weakest box."""
-        needed = 0
+        needed, expected = 0, self._spec.max_candidates
         for case in self._cases:
             if case.anchors and len(case.actual):
                 ranked = candidates(case.anchors, self._spec)
@@ -160,8 +160,8 @@ class Suspects:
                 )
                 needed = max(needed, int(reached.expected.max(initial=-1)) + 1)
         for cap in dict.fromkeys(math.ceil(needed / step) * step for step in (100, 10, 1)):
-            if 0 < cap < self._spec.max_candidates:
-                message = f"only its best {cap} or so candidates enter NMS, not {self._spec.max_candidates}"
+            if 0 < cap < (expected or math.inf):
+                message = f"only its best {cap} or so candidates enter NMS, not {expected or 'all'}"
                 yield self._with("max-candidates", message, max_candidates=cap)
 
     def _corners_as_sizes(self) -> Theory:

@@ -16,9 +16,10 @@ from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.contract import Contract
 from deploytool.spec.engine import Backend
+from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT
-from deploytool.spec.targets import Target, require_room
+from deploytool.spec.targets import Target, beyond_limit, require_room
 from deploytool.spec.tensors import OUTPUT_NAMES, PACKED_NAMES, Precision, Shape
 
 # The first is the one to lower to. TensorRT-RTX has no NMS layer and no plugins.
@@ -69,8 +70,8 @@ def require_one_input(model: Model) -> None:
 
 def _lowered_again(source: OnnxModel, contract: Contract) -> onnx.ModelProto:
     spec = contract.suppression
-    if spec.max_candidates > TENSORRT_TOPK_LIMIT:
-        reason = f"it has more candidates than TensorRT's limit of {TENSORRT_TOPK_LIMIT}"
+    if setting := beyond_limit(contract.target, spec):
+        reason = f"its {flag(setting)} is above TensorRT's limit of {TENSORRT_TOPK_LIMIT} candidates"
         raise export_again(source, contract, reason)
     require_room(contract.target, contract.head, contract.outputs)
     rows = {output.name: output.shape[1:2] for output in source.outputs}
@@ -117,9 +118,8 @@ def export_again(
         str(path.with_stem(f"{path.stem}-{target}")),
         "--replace",
     ]
-    cap = f" --max-candidates {TENSORRT_TOPK_LIMIT}" * (
-        contract.suppression.max_candidates > TENSORRT_TOPK_LIMIT
-    )
+    setting = beyond_limit(target, contract.suppression)
+    cap = f" {flag(setting)} {TENSORRT_TOPK_LIMIT}" if setting else ""
     return InputError(
         f"cannot lower '{source.label}' again for --target {target}: {reason}",
         hint=f"{shlex.join(words)} --target {target}{cap}",
