@@ -12,12 +12,12 @@ from deploytool.boxes.geometry import (
     Indices,
     Mask,
     area,
-    blocks,
     centres,
     intersection,
     iou,
     sides,
 )
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 
 Cause = Literal[
     "weak-duplicate", "strong-duplicate", "class-confusion", "neighbours", "split", "nested", "tiny"
@@ -29,7 +29,6 @@ HIGH_SCORE = 0.5
 INSIDE = 0.9  # of the smaller box's area
 APART = 0.1  # of the side
 TINY_SIDE = 16
-GAUSSIAN_REACH = 2  # widths: oriented boxes overlap as Gaussians, which is nothing beyond this
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,28 +80,23 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
 
 def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Floats, Mask]:
     """The pairs over that IoU or with one box inside the other, their IoU, and which are inside."""
-    oriented, upright = "angles" in ranked.extras, ranked.upright().boxes_xyxy
-    reach = sides(upright)[:, 0] * np.float32(GAUSSIAN_REACH * oriented)
-    # From left to right, a box need only be held against those that start before it ends.
-    order = np.argsort(upright[:, 0] - reach)
-    left, right = (upright[:, 0] - reach)[order], (upright[:, 2] + reach)[order]
-    # Each coordinate in one piece makes the table of pairs twice as fast.
-    shapes, areas = np.asfortranarray(ranked.shapes[order]), area(ranked.boxes_xyxy)[order]
-    rows, parts = np.arange(len(ranked)), []
-    for block in blocks(max(1, len(rows)), len(rows)):
-        end = np.searchsorted(left, right[block].max(initial=-np.inf), "right")
-        own, later = shapes[block, None], slice(block.start, end)
-        overlaps = iou(own, shapes[later])
-        inside = (
-            intersection(own, shapes[later]) > INSIDE * np.minimum(areas[block, None], areas[later]) + TINY
+    shapes, areas = ranked.shapes, area(ranked.boxes_xyxy)
+    reach = reach_of(shapes)
+    parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0, np.float32), np.empty(0, np.bool_))]
+    for rows, columns in BoxIndex(reach).blocks_near(reach):
+        columns = columns[columns > rows.min()]
+        # Each coordinate in one piece makes the table of all pairs twice as fast.
+        own, later = (np.asfortranarray(shapes[part]) for part in (rows, columns))
+        overlaps = iou(own[:, None], later)
+        smaller = np.minimum(areas[rows, None], areas[columns])
+        inside = (intersection(own[:, None], later) > INSIDE * smaller + TINY) & (
+            "angles" not in ranked.extras
         )
-        inside &= not oriented
-        wanted = ((overlaps > np.float32(floor)) | inside) & (rows[block, None] < rows[later])
-        one, other = (order[places + block.start] for places in np.nonzero(wanted))
-        parts.append((np.minimum(one, other), np.maximum(one, other), overlaps[wanted], inside[wanted]))
+        wanted = ((overlaps > np.float32(floor)) | inside) & (rows[:, None] < columns)
+        row, column = np.nonzero(wanted)
+        parts.append((rows[row], columns[column], overlaps[wanted], inside[wanted]))
     better, worse, ious, inside = map(np.concatenate, zip(*parts, strict=True))
-    by_rank = np.argsort(better * len(rows) + worse)
-    return better[by_rank], worse[by_rank], ious[by_rank], inside[by_rank]
+    return better, worse, ious, inside
 
 
 def _apart(a: Floats, b: Floats) -> Mask:
