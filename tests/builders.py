@@ -115,16 +115,22 @@ def parsed(path, text, functions=""):
     return path
 
 
-def average_precision(labels, results):
-    """AP, AP50 and AP75 by pycocotools."""
+def average_precision(labels, results, max_dets=None):
+    """AP, AP50 and AP75 by pycocotools, with its default maxDets or the given one."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(labels)
         evaluation = COCOeval(truth, truth.loadRes(str(results)), "bbox")
+        if max_dets:
+            evaluation.params.maxDets = [1, 10, max_dets]
+            evaluation.params.areaRng = evaluation.params.areaRng[:1]
         evaluation.evaluate()
         evaluation.accumulate()
+        if max_dets:
+            table = evaluation.eval["precision"][:, :, :, 0, -1]
+            return tuple(part[part > -1].mean() for part in (table, table[0], table[5]))
         evaluation.summarize()
     return tuple(evaluation.stats[:3])
 

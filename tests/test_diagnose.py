@@ -91,6 +91,15 @@ def test_groups_are_not_chained_and_spare_what_is_labelled_together(diagnosed):
     )
 
 
+def test_advice_needs_evidence(diagnosed):
+    confused, apart = CASES["class-confusion"], [(BOX, 0.9, 1), ([300, 0, 50, 50], 0.9, 2)]
+    assert diagnosed(confused, objects=[[(BOX, 1)]]).class_groups == ()
+    assert [diagnosed(*[confused] * images).class_groups for images in (1, 2, 3)] == [(), (), ("1,2",)]
+    assert diagnosed(*[confused] * 3, *[apart] * 30).class_groups == ()
+    for images in (1, 3):
+        assert ("few pairs" in diagnosed(*[CASES["neighbours"]] * images).causes[0].advice) == (images == 1)
+
+
 def test_the_labels_tell_duplicates_from_lost_objects(diagnosed):
     beside, stray = [120, 100, 100, 100], [([0, 0, 30, 30], 0.6, 3), ([1, 0, 30, 30], 0.5, 3)]
     # In a row of three, only the middle one has to go.

@@ -17,7 +17,7 @@ from deploytool.boxes.geometry import (
     iou,
     well_formed,
 )
-from deploytool.boxes.nearby import centred_in, clusters_of
+from deploytool.boxes.matches import centred_in, clusters_of
 from deploytool.boxes.ragged import by_turn, places_in_run, run_starts
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)

@@ -106,7 +106,9 @@ class _Tally:
             self._strides.add(
                 seen.output, seen.anchors, seen.boxes.boxes_xyxy, pairs.better[strong], pairs.worse[strong]
             )
-        self._confusions.add(class_pairs(classes[pairs.better[confused]], classes[pairs.worse[confused]]), classes)
+        self._confusions.add(
+            class_pairs(classes[pairs.better[confused]], classes[pairs.worse[confused]]), classes
+        )
         self._gallery.add(seen, before, after, self._judged(seen, before, kept, after))
         self._images_with += _by_cause(pairs.causes) > 0
         self._capped += len(seen.boxes) == self._spec.max_candidates

@@ -20,7 +20,7 @@ from deploytool.analysis.doubles.results import (
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, Mask
 from deploytool.boxes.hits import NONE, Objects, find_hits
-from deploytool.boxes.nearby import best_matches, clusters_of
+from deploytool.boxes.matches import best_matches, clusters_of
 from deploytool.boxes.pairs import CAUSES, NEAR, Stage, find_pairs
 from deploytool.boxes.ragged import run_starts
 

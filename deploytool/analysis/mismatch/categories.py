@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deploytool.analysis.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
+from deploytool.analysis.mismatch.sets import NOISE, SAME_BOX, BoxSet, Mismatch, number_of
 from deploytool.boxes.geometry import Indices
-from deploytool.boxes.nearby import best_matches
+from deploytool.boxes.matches import best_matches
 
 SAME_CATEGORIES = "the same category ids in each, as deploytool predict --labels writes them"
 # COCO's 80 categories have ids up to 90.
@@ -24,7 +24,8 @@ def pairings(suspect: BoxSet, reference: BoxSet) -> Pairings:
     targets = reference.confident.on(probes.with_boxes)
     overlap, partner = probes.overlaps(targets)
     agreeing, _, _ = best_matches(probes.boxes_xyxy, probes.groups, targets.boxes_xyxy, targets.groups)
-    rows = np.flatnonzero(overlap > SAME_BOX)
+    rows = np.flatnonzero((overlap > SAME_BOX) & (probes.scores > NOISE))
+    rows = rows[targets.scores[partner[rows]] > NOISE]
     # Only an object's best box, since a second class on it is no opinion of what it is.
     rows = rows[np.unique(partner[rows], return_index=True)[1]]
     own = probes.categories[rows]
@@ -34,42 +35,46 @@ def pairings(suspect: BoxSet, reference: BoxSet) -> Pairings:
 
 
 def renumbered(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
-    """Models also confuse classes, but not by a rule, not the same two every time, and not all of them."""
-    paired = pairings(suspect, reference)
-    differing = Counter({pair: count for pair, count in paired.items() if pair[0] != pair[1]})
-    if not differing:
-        return None
-    own, theirs = (
-        _images_by_category(boxes)
-        for boxes in (suspect.probes, reference.confident.on(suspect.probes.images))
-    )
-    by_rule: dict[str, Pairings] = {}
+    """Models also confuse classes, but not by a rule."""
+    paired, (own, theirs) = pairings(suspect, reference), _images_by_category(suspect, reference)
+    most, best = 0, None
     for rule, mapping in _rules(suspect, reference):
-        wins = Counter({pair: count for pair, count in differing.items() if mapping[pair[0]] == pair[1]})
+        wins = Counter(
+            {pair: count for pair, count in paired.items() if pair[0] != pair[1] == mapping[pair[0]]}
+        )
         moved = np.flatnonzero(mapping != np.arange(len(mapping)))
         losses = sum(paired[kind, kind] for kind in moved.tolist())
-        needed = max(WINS_PER_LOSS * losses, SHARE_WON * min(own[moved].sum(), theirs[moved].sum()))
+        needed = max(most, WINS_PER_LOSS * losses, SHARE_WON * min(own[moved].sum(), theirs[moved].sum()))
         # Two categories that follow one rule weigh as much as one in three images.
         if wins.total() + len(wins) > FEWEST_WINS and wins.total() > needed:
-            by_rule[f": {rule}"] = wins
-    swapped = Counter(
-        {
-            pair: count
-            for pair, count in _exclusive(paired).items()
-            if pair in differing and count > max(1, own[pair[0]] / 2, theirs[pair[1]] / 2)
-        }
-    )
-    if by_rule:
-        rule = max(by_rule, key=lambda name: by_rule[name].total())
-        return _mismatch(suspect, reference, by_rule[rule], rule)
-    if differing.total() >= max(FEWEST_SWAPPED, MOSTLY * paired.total(), min(own.sum(), theirs.sum()) / 2):
-        return _mismatch(suspect, reference, differing)
+            most, best = wins.total(), _mismatch(suspect, reference, wins, f": {rule}")
+    return best
+
+
+def reordered(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
+    """Nor do models confuse all classes, or the same two every time."""
+    paired, (own, theirs) = pairings(suspect, reference), _images_by_category(suspect, reference)
+    swapped = Counter({pair: count for pair, count in _exclusive(paired).items() if pair[0] != pair[1]})
+    if swapped.total() < max(MOSTLY * paired.total(), own.sum() / 3, theirs.sum() / 4):
+        # Unless nearly everything differs, a pair counts only if it holds for most objects of both.
+        swapped = Counter(
+            {
+                pair: count
+                for pair, count in swapped.items()
+                if 2 * count > max(2, own[pair[0]], theirs[pair[1]])
+            }
+        )
     return _mismatch(suspect, reference, swapped) if swapped.total() >= FEWEST_SWAPPED else None
 
 
-def _images_by_category(boxes: BoxSet) -> Indices:
-    categories = len(boxes.category_ids)
-    return np.bincount(np.unique(boxes.groups) % categories, minlength=categories)
+def _images_by_category(suspect: BoxSet, reference: BoxSet) -> tuple[Indices, Indices]:
+    """In how many of the probed images each set has each category."""
+    categories = len(suspect.category_ids)
+    own, theirs = (
+        np.bincount(np.unique(boxes.groups) % categories, minlength=categories)
+        for boxes in (suspect.probes, reference.confident.on(suspect.probes.with_boxes))
+    )
+    return own, theirs
 
 
 def _rules(suspect: BoxSet, reference: BoxSet) -> Iterator[tuple[str, Indices]]:

@@ -31,6 +31,7 @@ def among(sets: Sequence[BoxSet]) -> Mismatch | None:
         _other_id_types,
         readings.misread,
         categories.renumbered,
+        categories.reordered,
         images.disjoint,
         images.elsewhere,
         images.lacking,

@@ -3,14 +3,13 @@
 import numpy as np
 
 from deploytool.analysis.mismatch.readings import SAME_IDS
-from deploytool.analysis.mismatch.sets import BoxSet, Mismatch
+from deploytool.analysis.mismatch.sets import NOISE, BoxSet, Mismatch
 from deploytool.boxes.geometry import Indices, Mask
-from deploytool.boxes.nearby import best_matches
+from deploytool.boxes.matches import best_matches
 
 SAME_IMAGES = "results for the same images"
 FEWEST_APART, FEWEST_ELSEWHERE = 4, 6  # of evidence, as `_evidence` counts it
 FEW_IN_PLACE, IN_PLACE_IOU = 0.3, 0.6
-NOISE = 0.25
 FEWEST_LACKING, FEWEST_DUE = 5, 3  # images
 SHARE_CUT_OFF, SHARE_SCATTERED, BY_CHANCE = 0.1, 0.35, 1e-3
 
@@ -94,7 +93,6 @@ def _are_too_many(missed: Indices, due: BoxSet, found: Mask) -> bool:
 
 def _comparable(one: BoxSet, other: BoxSet) -> tuple[BoxSet, BoxSet]:
     """The confident boxes of the categories that both know."""
-    # Where there is nothing to find, even a model's best boxes are noise.
     one, other = (boxes.confident[boxes.confident.scores > NOISE] for boxes in (one, other))
     return one.of(other.categories), other.of(one.categories)
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from deploytool.boxes.geometry import Doubles, Indices, Mask, area
 from deploytool.boxes.hits import Objects
-from deploytool.boxes.nearby import best_matches
+from deploytool.boxes.matches import best_matches
 from deploytool.boxes.ragged import places_in_run, run_starts
 from deploytool.data.labels import CocoId, id_order
 from deploytool.data.results import Results, distinct, places
 from deploytool.data.truth import GroundTruth
 
 CONFIDENT = 0.25  # of the highest score, so that it means the same on any scale and at any threshold
+NOISE = 0.25  # where there is nothing to find, even a model's best boxes score under this
 MOST_IMAGES, PROBES_PER_IMAGE, MOST_PROBES = 200, 5, 300
 SAME_BOX = 0.7
 

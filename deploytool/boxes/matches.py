@@ -1,4 +1,4 @@
-"""Which boxes lie on each other, found without a table of all pairs, which a crowd would make huge."""
+"""Which boxes of two lists lie on each other, for many images in one call and with no table of all pairs."""
 
 from collections.abc import Iterator
 from typing import Any
