@@ -9,7 +9,7 @@ from deploytool.boxes.matches import best_matches
 
 SAME_IMAGES = "results for the same images"
 FEWEST_APART, FEWEST_ELSEWHERE = 4, 6  # of evidence, as `_evidence` counts it
-FEW_IN_PLACE, IN_PLACE_IOU = 0.3, 0.6
+FEW_IN_PLACE, IN_PLACE_IOU = 0.15, 0.6  # two weak models may each find other objects
 FEWEST_LACKING, FEWEST_DUE = 5, 3  # images
 SHARE_CUT_OFF, SHARE_SCATTERED, BY_CHANCE = 0.1, 0.35, 1e-3
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from deploytool.analysis.mismatch.forms import AS_COCO, may_be_corners
 from deploytool.analysis.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
-from deploytool.boxes.geometry import Doubles, Indices, sides
+from deploytool.boxes.geometry import Doubles, Indices, centres, sides
 from deploytool.boxes.ragged import run_starts
 
 SAME_IDS = "the same image ids in each, as deploytool predict --labels writes them"
@@ -67,7 +67,8 @@ def _readings(suspect: BoxSet, reference: BoxSet, mostly_right: bool) -> Iterato
         if np.abs((scale := _scale(suspect.confident, targets)) - 1).max() > CLEARLY_SCALED:
             difference = "boxes at another image scale ({:.2f} times in x, {:.2f} in y)".format(*1 / scale)
             yield moved(difference, boxes * np.tile(scale, 2), 2)
-    yield moved("boxes at another image scale, as of a resized or padded image", _aligned(probes, targets), 3)
+    for aligned in _aligned(probes, targets):
+        yield moved("boxes at another image scale, as of a resized or padded image", aligned, 3)
 
 
 def _renumberings(suspect: BoxSet, reference: BoxSet) -> Iterator[tuple[str, Indices]]:
@@ -98,8 +99,8 @@ def _scale(own: BoxSet, other: BoxSet) -> Doubles:
     return np.asarray(np.median(reaches[1] / reaches[0], axis=0))
 
 
-def _aligned(probes: BoxSet, targets: BoxSet) -> Doubles:
-    """The boxes, with each image stretched and moved so that one of them fits its like in `targets`.
+def _aligned(probes: BoxSet, targets: BoxSet) -> Iterator[Doubles]:
+    """The boxes with each image moved, and then also stretched, so that one fits its like in `targets`.
 
     That one is left where it was, as its fit proves nothing. It is the largest that is its category's best.
     """
@@ -112,8 +113,9 @@ def _aligned(probes: BoxSet, targets: BoxSet) -> Doubles:
     own, theirs = own[chosen], theirs[chosen]
     source, target = probes.boxes_xyxy[own], targets.boxes_xyxy[theirs]
     scale, shift = np.ones((len(probes.image_ids), 2)), np.zeros((len(probes.image_ids), 2))
-    scale[probes.images[own]] = stretch = sides(target) / sides(source)
-    shift[probes.images[own]] = target[:, :2] - stretch * source[:, :2]
-    aligned = probes.boxes_xyxy * np.tile(scale[probes.images], 2) + np.tile(shift[probes.images], 2)
-    aligned[own] = source
-    return np.asarray(aligned)
+    for stretch in (np.ones((len(own), 2)), sides(target) / sides(source)):
+        scale[probes.images[own]] = stretch
+        shift[probes.images[own]] = centres(target) - stretch * centres(source)
+        aligned = probes.boxes_xyxy * np.tile(scale[probes.images], 2) + np.tile(shift[probes.images], 2)
+        aligned[own] = source
+        yield aligned
