@@ -32,7 +32,7 @@ def specs(draw, methods=METHODS, plain=False):
         "conf": [0.25, 0, 0.5, 0.05],
         "iou": [0.5, 0, 0.25, 0.75],
         "max_det": [300, 1, 4],
-        "max_candidates": [3840, 5],
+        "max_candidates": [None, 5],
         "agnostic": [False, True],
         "multi_label": [False, True],
         "sigma": [0.5, 0.1],

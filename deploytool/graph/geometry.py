@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploytool.boxes.geometry import TINY
+from deploytool.boxes.neighbours import ORIENTED_REACH
 from deploytool.boxes.oriented import Gaussian, probiou
 from deploytool.graph.builder import Value
 
@@ -32,6 +33,12 @@ class Boxes:
         centre, size = (self.low + self.high) * 0.5, self.high - self.low
         (x, y), (width, height) = (pair.builder.split(pair, [1, 1], axis=0) for pair in (centre, size))
         return Gaussian(x, y, width, height, self.cos, self.sin)
+
+    def reach_across(self) -> tuple[Value, Value]:
+        """Returns the left and right ends of `reach_of`, for fields of two axes."""
+        left, right = self.low.pick(0, axis=0), self.high.pick(0, axis=0)
+        margin = (self.high - self.low).max(0, keep=False) * ORIENTED_REACH + 1 if self.cos else 1
+        return left - margin, right + margin
 
     def shorter_side(self) -> Value:
         return (self.high - self.low).min(0)

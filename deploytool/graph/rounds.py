@@ -3,6 +3,9 @@
 Scores only fall. So a candidate that outranks every live box that could lower its score is final, and
 all such candidates can be emitted at once, with the sequential result. Each round looks for them among
 the best few, which keeps work and memory far below a table of all pairs.
+
+A crowd is taken in batches, from the best scores down. The boxes that one batch emits are then applied to
+the rest strip by strip, so that each meets only the candidates near it.
 """
 
 import numpy as np
@@ -11,57 +14,96 @@ from deploytool.graph.builder import Value
 from deploytool.graph.methods import Rule
 
 WINDOW = 48
-FIRST_DEPTH, DEPTH_GROWTH = 4096, 4  # candidates, from the best down
-CANDIDATES_PER_BOX = 12  # so that a crowd seldom needs a second attempt
-MOST_ATTEMPTS = 12  # the last is deeper than any tensor
+BATCH, STRIP = 4096, 1024  # candidates
+JUST_BELOW = 1 - 2e-7  # so that a batch can emit the boxes that tie with one outside it
 
 
 def suppress_in_rounds(table: Value, scores: Value, rule: Rule) -> Value:
     """Image by image, so that a quiet one does not pay for a busy neighbour."""
     builder = scores.builder
-    always = builder.constant(True, np.bool_)
+    always, cap = builder.constant(True, np.bool_), rule.spec.max_candidates
 
     def image(index: Value) -> list[Value]:
-        own = table.pick(index, axis=1), scores.pick(index, axis=0), rule
-        return [always, _one_image(*own, rule.conf) if rule.spec.max_candidates else _as_deep_as_needed(*own)]
+        own = table.pick(index, axis=1), scores.pick(index, axis=0)
+        if cap and cap <= BATCH:
+            return [always, _above(rule.conf, *own, rule)]
+        branches = {
+            "then_branch": builder.body(lambda: [_in_batches(*own, rule)]),
+            "else_branch": builder.body(lambda: [_above(rule.conf, *own, rule)]),
+        }
+        return [always, *builder.node("If", [scores.size(1) > BATCH], [np.float32], None, **branches)]
 
     return builder.loop(scores.shape().pick(0, axis=0), always, [], image)[0]
 
 
-def _as_deep_as_needed(table: Value, scores: Value, rule: Rule) -> Value:
-    """Suppresses the best candidates, and more of them only if a weaker one could still be a detection."""
-    builder, padded, count = scores.builder, scores.pad([0, 1]), scores.shape().pick(0, axis=0)
+def _in_batches(table: Value, scores: Value, rule: Rule) -> Value:
+    """For more than `BATCH` rows. Stops once there are `max_det` boxes, as no later one outranks them."""
+    builder = scores.builder
+    left_to_right = (-table.pick(0, axis=0)).top(scores.shape())[1]
 
-    def attempt(_: Value, depth: Value, __: Value) -> list[Value]:
-        best_left_out = padded.pick(depth.minimum(count), axis=0)
-        final = _one_image(table, scores, rule, best_left_out)
-        settled = (final > best_left_out).cast(np.float32).sum(0, keep=False)
-        go_on = (best_left_out > rule.conf) & (settled < rule.spec.max_det)
-        return [go_on, depth * DEPTH_GROWTH, final]
+    def batch(_: Value, final: Value, live: Value) -> list[Value]:
+        best, rows = (builder.split(ranked, [BATCH, 1], axis=0) for ranked in live.top([BATCH + 1]))
+        best_left_out, members = best[1].pick(0, axis=0), _columns(table, rows[0], rule)
+        emitted = _above((best_left_out * JUST_BELOW).maximum(rule.conf), members, best[0], rule)
+        places, emitted_scores, acting = _still_live(0, emitted, members, rule)
+        places = rows[0].take(places, axis=0)
+        final, live = final.put(places, emitted_scores), live.put(places, emitted_scores * 0)
+        go_on = (best_left_out > rule.conf) & (final.apply("Sign").sum(0, keep=False) < rule.spec.max_det)
+        return [go_on, final, _decayed(live, table, left_to_right, acting, rule, go_on)]
 
-    depth = builder.constant(max(FIRST_DEPTH, CANDIDATES_PER_BOX * rule.spec.max_det))
-    return builder.loop(
-        builder.constant(MOST_ATTEMPTS), builder.constant(True, np.bool_), [depth, scores], attempt
-    )[1]
+    # Each batch emits at least one box.
+    most = builder.constant(rule.spec.max_det)
+    return builder.loop(most, builder.constant(True, np.bool_), [scores * 0, scores], batch)[0]
 
 
-def _one_image(table: Value, scores: Value, rule: Rule, floor: Value) -> Value:
-    """Returns the final scores of the candidates that start above `floor`, and 0 for the others."""
+def _decayed(
+    live: Value, table: Value, left_to_right: Value, acting: Value, rule: Rule, needed: Value
+) -> Value:
+    """Applies the emitted boxes in the table `acting` to every live score, unless that is not `needed`."""
+    builder = live.builder
+    acting_left, acting_right = rule.boxes(acting).reach_across()
+    every = builder.count_to(acting.size(1))
+
+    def strip(index: Value, live: Value) -> list[Value]:
+        start = index.reshape([1]) * STRIP
+        rows = left_to_right.apply("Slice", start, start + STRIP)
+        members = _columns(table, rows, rule)
+        left, right = rule.boxes(members).reach_across()
+        # One box always acts, because runtimes disagree about empty tensors.
+        near = every.compress(((acting_right > left.min(0)) & (acting_left < right.max(0))) | every.equals(0))
+        factors = _decay(_columns(acting, near, rule), members, rule)
+        return [needed.apply("Identity"), live.put(rows, live.take(rows, axis=0) * factors)]
+
+    strips = (live.shape().pick(0, axis=0) + (STRIP - 1)) / STRIP
+    return builder.loop(strips, needed, [live], strip)[0]
+
+
+def _above(floor: Value, table: Value, scores: Value, rule: Rule) -> Value:
+    """Returns the final scores of the boxes that end above `floor`, and 0 for the others."""
     builder = scores.builder
 
     def step(_: Value, final: Value, places: Value, live: Value, table: Value) -> list[Value]:
         rows, best = _unrivalled(table, live, rule)
         final = final.put(places.take(rows, axis=0), best)
-        influence = rule.influence(
-            rule.boxes(_columns(table, rows, rule).unsqueeze(2)), rule.boxes(table.unsqueeze(1))
-        )
-        live = (live * rule.decay(influence, axis=1).reshape([-1])).put(rows, best * 0)
-        left, left_scores, left_table = _still_live(live, table, rule, rule.conf)
-        return [_unfinished(live, final, rule), final, places.take(left, axis=0), left_scores, left_table]
+        live = (live * _decay(_columns(table, rows, rule), table, rule)).put(rows, best * 0)
+        left, left_scores, left_table = _still_live(floor, live, table, rule)
+        return [
+            _unfinished(floor, live, final, rule),
+            final,
+            places.take(left, axis=0),
+            left_scores,
+            left_table,
+        ]
 
     # Each round emits at least the best live box, so `max_det` rounds settle that many.
     most, go = builder.constant(rule.spec.max_det), scores.pick(0, axis=0) > floor
-    return builder.loop(most, go, [scores * 0, *_still_live(scores, table, rule, floor)], step)[0]
+    return builder.loop(most, go, [scores * 0, *_still_live(floor, scores, table, rule)], step)[0]
+
+
+def _decay(emitted: Value, others: Value, rule: Rule) -> Value:
+    """Returns what the boxes of one table together multiply the score of each box of another by."""
+    influence = rule.influence(rule.boxes(emitted.unsqueeze(2)), rule.boxes(others.unsqueeze(1)))
+    return rule.decay(influence, axis=1).reshape([-1])
 
 
 def _unrivalled(table: Value, live: Value, rule: Rule) -> tuple[Value, Value]:
@@ -75,7 +117,7 @@ def _unrivalled(table: Value, live: Value, rule: Rule) -> tuple[Value, Value]:
     return rows.compress(free), best.compress(free)
 
 
-def _still_live(scores: Value, table: Value, rule: Rule, floor: Value) -> tuple[Value, Value, Value]:
+def _still_live(floor: Value | float, scores: Value, table: Value, rule: Rule) -> tuple[Value, Value, Value]:
     # Compress is four times as fast as NonZero.
     rows = scores.builder.count_to(scores.shape()).compress(scores > floor)
     return rows, scores.take(rows, axis=0), _columns(table, rows, rule)
@@ -86,7 +128,7 @@ def _columns(table: Value, indices: Value, rule: Rule) -> Value:
     return table.take(indices.expand([rule.table_rows, 1]), axis=1)
 
 
-def _unfinished(live: Value, final: Value, rule: Rule) -> Value:
+def _unfinished(floor: Value, live: Value, final: Value, rule: Rule) -> Value:
     best = live.max(0, keep=False)
     ahead = (final > best).cast(np.float32).sum(0, keep=False)
-    return (best > rule.conf) & (ahead < rule.spec.max_det)
+    return (best > floor) & (ahead < rule.spec.max_det)

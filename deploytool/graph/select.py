@@ -14,6 +14,8 @@ from deploytool.graph.builder import Value
 from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import Suppression
 
+OPERATOR_MOST_BOXES = 10_000  # in a crowd of about this many, the loop becomes the faster
+
 
 @dataclass(frozen=True)
 class HeadFacts:
@@ -55,6 +57,13 @@ class Candidates:
         """The boxes and extras at those places, with these scores and classes."""
         extras = self.extras and self.extras.take_rows(places)
         return Candidates(self.boxes_xyxy.take_rows(places), scores, classes, rows, extras, self.oriented)
+
+
+def suits_the_operator(spec: Suppression, oriented: bool) -> bool:
+    """Tells whether `NonMaxSuppression` can do this, in time and memory that are in proportion."""
+    # It compares each candidate with every kept box, and needs a row of all candidates for each group.
+    wasteful = spec.max_det > OPERATOR_MOST_BOXES or (spec.multi_label and bool(spec.class_group))
+    return spec.is_plain_hard and not oriented and not (wasteful and spec.max_candidates is None)
 
 
 def decode_by_data(raw: Value, facts: HeadFacts, spec: Suppression) -> Decoded:
@@ -109,8 +118,7 @@ def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
     if spec.multi_label:
         return offers
     # ONNX Runtime's operator ranks each class for itself, and gives a tie to the earlier row.
-    ranks_itself = offers.rows is None and spec.is_plain_hard and not offers.oriented
-    if ranks_itself:
+    if offers.rows is None and suits_the_operator(spec, offers.oriented):
         return offers.capped(spec.max_candidates) if spec.max_candidates else offers
     return offers.best(_most_needed(spec))
 

@@ -6,15 +6,15 @@ import numpy as np
 
 from deploytool.graph.builder import Value
 from deploytool.graph.methods import Algorithm, competing_groups, suppress
-from deploytool.graph.select import Candidates
+from deploytool.graph.select import Candidates, suits_the_operator
 from deploytool.spec.suppression import Suppression
 
 
 def suppress_by_operator(
     ranked: Candidates, classes: int, spec: Suppression, otherwise: Algorithm
 ) -> Candidates:
-    """Takes the other algorithm for what the operator cannot express."""
-    if not spec.is_plain_hard or ranked.oriented:
+    """Takes the other algorithm where the operator does not suit."""
+    if not suits_the_operator(spec, ranked.oriented):
         return suppress(ranked, classes, spec, otherwise)
     group, groups = competing_groups(ranked.classes, classes, spec)
     rows = ranked.scores.unsqueeze(1)

@@ -7,10 +7,11 @@ import onnxruntime
 
 from deploytool.boxes.detections import Detections
 from deploytool.graph.alone import suppression_alone
-from deploytool.graph.rounds import DEPTH_GROWTH, FIRST_DEPTH
 from deploytool.runtimes.ort import session_options
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
+
+FIRST_DEPTH, DEPTH_GROWTH = 4096, 4  # candidates, from the best down
 
 
 class Suppressor:
