@@ -1,6 +1,7 @@
 """Reading files and checking paths, with errors that name them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -44,10 +45,12 @@ def read_bytes(path: Path, most: int, may_be_empty: bool = False) -> bytes:
 
 
 def read_text(path: Path, most: int = LARGEST_TEXT_BYTES, may_be_empty: bool = False) -> str:
+    """Decodes UTF-8 or, as PowerShell saves it, UTF-16. Every text of the user's is read here."""
+    content = read_bytes(path, most, may_be_empty)
     try:
-        return read_bytes(path, most, may_be_empty).decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
+        raise InputError(f"'{path}' is not UTF-8 or UTF-16 text", hint="save it as UTF-8") from error
 
 
 def _as_saved(content: bytes, path: Path) -> bytes:

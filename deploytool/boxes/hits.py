@@ -31,6 +31,16 @@ class Objects:
     boxes_xyxy: Doubles
     categories: Indices
     crowds: Mask
+    complete: Indices | None = None  # the categories that are labelled in full, where not all are
+    presumed_empty: str | None = None  # the image's name, if it has no label file
+
+    def are_complete(self, categories: Indices) -> Mask:
+        """Returns, for each category, whether a box of it that finds no object is wrong."""
+        return (
+            np.ones(len(categories), np.bool_)
+            if self.complete is None
+            else np.isin(categories, self.complete)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +51,7 @@ class Hits:
     categories: Indices
     scores: Floats
     hit: Mask  # [M,10], for each of THRESHOLDS
-    ignored: Mask  # [M,10]: it finds no object, but lies in a crowd
+    ignored: Mask  # [M,10]: it finds no object, but lies in a crowd or its category is not labelled in full
     counted: Mask  # towards AP
     objects: Indices  # the one that it finds at IoU 0.5, numbered through the images given; or NONE
     repeats: Mask  # it lies on an object that a better box has found
@@ -80,7 +90,9 @@ def find_hits(
     close = (overlap >= THRESHOLDS[0]) & ~crowd
     chosen = _greedily(keys, box[close], target[close], overlap[close], len(truths))
     hit = chosen != NONE
-    ignored = ~hit & (in_crowd[:, None] >= THRESHOLDS)
+    by_image = np.split(category, np.cumsum(list(map(len, detections)))[:-1])
+    complete = np.concatenate([own.are_complete(part) for own, part in zip(objects, by_image, strict=True)])
+    ignored = ~hit & ((in_crowd[:, None] >= THRESHOLDS) | ~complete[rows, None])
     return Hits(
         images=images[place[rows]],
         categories=category[rows],

@@ -74,12 +74,15 @@ def _read(path: Path) -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
+    text, hint = read_text(path), 'lines such as conf = 0.3 or head = "yolov8"'
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"'{path}' is not valid TOML", str(error), hint='lines such as conf = 0.3 or head = "yolov8"'
-        ) from error
+        from deploytool.data.documents import kind_of_text, wrong_kind
+
+        if kind := kind_of_text(text):
+            raise wrong_kind(path, kind, "TOML", hint) from error
+        raise InputError(f"'{path}' is not valid TOML", str(error), hint=hint) from error
 
 
 def _as_typed(option: click.Parameter, value: Any, path: Path) -> Any:

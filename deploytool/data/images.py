@@ -13,9 +13,10 @@ import cv2
 import imagesize
 import numpy as np
 
+from deploytool.data.image_lists import listed_images
 from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
-from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, read_text
+from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff"),
@@ -48,7 +49,7 @@ def find_images(where: PathLike) -> list[ImageFile]:
             raise InputError(
                 f"'{where}' does not exist", hint="--images with a folder, a file, a list or a glob"
             )
-        images = _images_among(matched) if matched else _listed(given)
+        images = _images_among(matched) if matched else listed_images(given, SUFFIXES)
         root = Path(os.path.commonpath([os.path.abspath(each.parent) for each in images] or ["."]))  # noqa: PTH100
     if not images:
         raise InputError(
@@ -103,21 +104,6 @@ def _entries(folder: Path) -> list[Path]:
         ]
     except OSError as error:
         raise InputError(f"cannot read '{folder}': {error.strerror}", hint="check its permissions") from error
-
-
-def _listed(path: Path) -> list[Path]:
-    """A path on each line, from the list's own folder or else from the current one."""
-    lines = (line.strip().strip('"') for line in read_text(path, LARGEST_FILE_BYTES).splitlines())
-    names = [line.replace("\\", "/") for line in lines if line]
-    is_file = os.path.isfile  # which takes a line of any length
-    missing = {base: [name for name in names if not is_file(base / name)] for base in (path.parent, Path())}
-    base = min(missing, key=lambda each: len(missing[each]))
-    if missing[base]:
-        raise InputError(
-            f"'{path}' lists '{missing[base][0][:300]}', which is no file",
-            hint="paths from the list's own folder",
-        )
-    return [base / name for name in names]
 
 
 def read_bgr(path: Path) -> Pixels:

@@ -1,17 +1,18 @@
 """COCO labels, and the ids that they give to images and classes."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
+from deploytool.data.documents import COCO_LABELS, read_validated
 from deploytool.data.images import ImageFile
+from deploytool.data.path_ends import match_ends, whole_path
 from deploytool.errors import InputError
-from deploytool.files import LARGEST_FILE_BYTES, read_text
-from deploytool.spec.frozen import complaint_with_place
 from deploytool.spec.head import Head
 
 CocoId = int | str
@@ -26,6 +27,17 @@ class LabelledImage(BaseModel):
     file_name: str
     width: float | None = None
     height: float | None = None
+    # LVIS lists the categories that were looked for and are absent, and those that are labelled in part.
+    neg_category_ids: list[CocoId] | None = None
+    not_exhaustive_category_ids: list[CocoId] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_by_url(cls, entry: Any) -> Any:
+        """LVIS has no `file_name`."""
+        if isinstance(entry, dict) and not entry.get("file_name") and isinstance(entry.get("coco_url"), str):
+            return entry | {"file_name": unquote(entry["coco_url"].partition("?")[0])}
+        return entry
 
 
 class Category(BaseModel):
@@ -54,38 +66,39 @@ class Labels(BaseModel):
         return entries
 
     def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
-        """By the path below the image folder, or else by the bare file name if that is unambiguous."""
-        by_path: dict[str, list[CocoId]] = defaultdict(list)
-        by_name: dict[str, list[CocoId]] = defaultdict(list)
-        for image in self.images:
-            path = PurePosixPath(image.file_name.replace("\\", "/"))
-            by_path[str(path)].append(image.id)
-            by_name[path.name].append(image.id)
-        ids: dict[CocoId, str] = {}
-        for file in files:
-            found = by_path[file.name] or by_name[PurePosixPath(file.name).name]
-            if len(found) != 1 or found[0] in ids:
-                raise InputError(
-                    f"the labels have no entry of its own for the image '{file.name}'",
-                    hint="--labels with the file that belongs to these images",
-                )
-            ids[found[0]] = file.name
-        return list(ids)
+        """Returns the id of the entry whose `file_name` shares the longest end with each image's path."""
+        found = match_ends(
+            [whole_path(file) for file in files],
+            [image.file_name for image in self.images],
+            [f"'{image.file_name}' (id {image.id})" for image in self.images],
+        )
+        if lacking := [file.name for file, index in zip(files, found, strict=True) if index is None]:
+            raise InputError(
+                f"the labels have no entry for the image '{lacking[0]}'",
+                *([f"nor for {len(lacking) - 1} more of the {len(files)} images"] if lacking[1:] else []),
+                hint="--labels with the file that belongs to these images, or --images with those it lists",
+            )
+        return [self.images[index].id for index in found if index is not None]
 
-    def category_ids(self, names: Sequence[str] | None, head: Head | None) -> list[CocoId | None]:
-        """By name where the model has names. Otherwise class i is the i-th category by id.
+    def category_ids(self, names: Sequence[str] | None, head: Head | None) -> list[CocoId | None] | None:
+        """Returns the id that each class has in COCO results."""
+        places = self.category_places(names, head)
+        return [None if place is None else self.categories[place].id for place in places]
+
+    def category_places(self, names: Sequence[str] | None, head: Head | None) -> list[int | None]:
+        """Returns each class's place in `categories`: by name, or else class i is the i-th category by id.
 
         None is for a background, and for the classes of a model that has every category and more.
         """
         background = head.background if head else None
         classes = head.classes - (background is not None) if head else None
-        ordered = sorted(self.categories, key=lambda category: id_order(category.id))
+        ordered = sorted(range(len(self.categories)), key=lambda place: id_order(self.categories[place].id))
         count = classes or len(names or ())
-        if count != len(ordered) and _starts_with_parent(ordered):
+        if count != len(ordered) and starts_with_parent([self.categories[place] for place in ordered]):
             ordered = ordered[1:]
-        own = [category.name.strip() for category in ordered]
+        own = [self.categories[place].name.strip() for place in ordered]
         if names and own == list(names):
-            return [category.id for category in ordered]
+            return list(ordered)
         if names and any(own):
             return _by_name(names, background, own, ordered)
         if count != len(ordered):
@@ -94,18 +107,26 @@ class Labels(BaseModel):
                 + (f"has {count} classes" if count else "does not say how many classes it has"),
                 hint="--names, so that classes are matched by name",
             )
-        ids: list[CocoId | None] = [category.id for category in ordered]
-        return ids if background is None else [*ids[:background], None, *ids[background:]]
+        return list(ordered) if background is None else [*ordered[:background], None, *ordered[background:]]
 
 
 class AnnotatedLabels(Labels):
     annotations: Annotated[list[Annotation], Field(fail_fast=True)]
 
 
+class PerImageLabels(AnnotatedLabels):
+    """Labels from a file for each image. Its `images` are those that it was read for, in their order."""
+
+    unlabelled: list[str]  # the images that have no file
+
+    def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
+        return [image.id for image in self.images]
+
+
 SomeLabels = TypeVar("SomeLabels", bound=Labels)
 
 
-def _starts_with_parent(categories: Sequence[Category]) -> bool:
+def starts_with_parent(categories: Sequence[Category]) -> bool:
     """Roboflow lists the dataset itself as category 0, which has no boxes."""
     return (
         len(categories) > 1
@@ -115,13 +136,14 @@ def _starts_with_parent(categories: Sequence[Category]) -> bool:
 
 
 def _by_name(
-    names: Sequence[str], background: int | None, own: Sequence[str], categories: Sequence[Category]
-) -> list[CocoId | None]:
-    by_name = {name: category.id for name, category in zip(own, categories, strict=True)}
+    names: Sequence[str], background: int | None, own: Sequence[str], places: Sequence[int]
+) -> list[int | None]:
+    by_name = dict(zip(own, places, strict=True))
     unknown = [name for kind, name in enumerate(names) if name not in by_name and kind != background]
-    if unknown and not by_name.keys() <= set(names):
+    if unknown and (others := sorted(by_name.keys() - set(names))):
         raise InputError(
             f"the labels have no category called {', '.join(map(repr, unknown[:5]))}",
+            f"and the model has no class called {', '.join(map(repr, others[:5]))}",
             hint="--names with the labels' spelling of each class",
         )
     if twice := next((name for name, count in Counter(own).items() if count > 1 and name in names), None):
@@ -138,14 +160,8 @@ def id_order(id_: CocoId) -> tuple[int, str]:
 
 
 def read_coco(path: Path, kind: type[SomeLabels]) -> SomeLabels:
-    try:
-        return kind.model_validate_json(read_text(path, LARGEST_FILE_BYTES))
-    except ValidationError as error:
-        raise InputError(
-            f"'{path}' is not a COCO labels file",
-            complaint_with_place(error),
-            hint="--labels with a data.yaml, or a JSON file with `images`, `categories` and `annotations`",
-        ) from error
+    hint = "--labels with a JSON file of `images`, `categories` and `annotations`, a data.yaml or a folder"
+    return read_validated(path, TypeAdapter(kind), COCO_LABELS, hint)
 
 
 def default_image_ids(files: Sequence[ImageFile]) -> list[CocoId]:

@@ -1,22 +1,15 @@
 """Class names, as users have them."""
 
 import difflib
-import json
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
-from deploytool.errors import InputError, gist
-from deploytool.files import read_text
-from deploytool.spec.metadata import names_in_order
+from deploytool.data.name_files import DOCUMENTS, LISTS, numbered_lines, read_numbered_names
+from deploytool.errors import InputError
 
 BACKGROUND = "background"
-LISTS = (".txt", ".names")
-DOCUMENTS = (".yaml", ".yml", ".json")
-AS_DOCUMENT = "a list of names, alone or under the key `names`"
 
 
 def names_files(given: tuple[str, ...] | str | Path | None) -> list[Path]:
@@ -29,34 +22,28 @@ def names_files(given: tuple[str, ...] | str | Path | None) -> list[Path]:
 
 
 def read_names(given: tuple[str, ...] | str | Path) -> tuple[str, ...]:
-    """From a sequence, `cat,dog`, a file with a name on each line, or a YAML or JSON file."""
+    """Returns the names in order, from a sequence, `cat,dog` or a file."""
+    return tuple(numbered_names(given).values())
+
+
+def numbered_names(given: tuple[str, ...] | str | Path) -> dict[int, str]:
+    """Returns the names in order, by the numbers that they are given, or else from 0."""
     if isinstance(given, tuple):
-        return given
-    match names_files(given):
-        case [path] if path.suffix.lower() in DOCUMENTS:
-            return _from_document(path)
-        case [path]:
-            names = read_text(path).splitlines()
-        case _:
-            names = str(given).split(",")
-    return tuple(name.strip() for name in names if name.strip())
+        return dict(enumerate(given))
+    if files := names_files(given):
+        return read_numbered_names(files[0])
+    return numbered_lines(str(given).split(","), "--names")
 
 
-def read_document(path: Path) -> object:
-    try:
-        text = read_text(path)
-        # The base loader keeps a class called "no" or "007" as text.
-        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot parse '{path}'", gist(error), hint=AS_DOCUMENT) from error
-
-
-def _from_document(path: Path) -> tuple[str, ...]:
-    document = read_document(path)
-    names = names_in_order(document.get("names", document) if isinstance(document, dict) else document)
-    if names is None:
-        raise InputError(f"'{path}' holds no class names", hint=AS_DOCUMENT)
-    return tuple(name.strip() for name in names)
+def require_numbers_from_zero(given: tuple[str, ...] | str | Path, model: str) -> None:
+    """Refuses other numbers for final boxes, whose classes may be those numbers or places in the list."""
+    numbers = list(numbered_names(given))
+    if numbers != list(range(len(numbers))):
+        raise InputError(
+            f"--names numbers the classes from {numbers[0]} to {numbers[-1]}, "
+            f"and '{model}' does not say whether it counts them so or from 0",
+            hint="--names with a name for each class from 0 on, and any name for one that is unused",
+        )
 
 
 def class_indices(

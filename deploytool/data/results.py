@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 from typing_extensions import NotRequired, TypedDict
 
 from deploytool.boxes.geometry import Doubles, Indices
+from deploytool.data.documents import COCO_RESULTS, read_validated
 from deploytool.data.labels import Box, CocoId, id_order
-from deploytool.errors import InputError
-from deploytool.files import LARGEST_FILE_BYTES, read_text
-from deploytool.spec.frozen import complaint_with_place
 
 
 class Result(TypedDict):
@@ -38,20 +36,16 @@ class Results:
 
 
 def is_results(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
 
 
 def read_results(path: Path) -> Results:
-    try:
-        rows = TypeAdapter(Annotated[list[_Row], Field(fail_fast=True)]).validate_json(
-            read_text(path, LARGEST_FILE_BYTES)
-        )
-    except ValidationError as error:
-        raise InputError(
-            f"'{path}' is not a COCO results file",
-            complaint_with_place(error),
-            hint="a list of objects with image_id, category_id, bbox and score, as deploytool predict writes",
-        ) from error
+    rows: list[_Row] = read_validated(
+        path,
+        TypeAdapter(Annotated[list[_Row], Field(fail_fast=True)]),
+        COCO_RESULTS,
+        hint="a list of objects with image_id, category_id, bbox and score, as deploytool predict writes",
+    )
     boxes = np.array([row["bbox"] for row in rows], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     return Results(

@@ -1,29 +1,25 @@
 """YOLO's labels: a text file for each image, and a `data.yaml` that names the classes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from deploytool.data.images import ImageFile
-from deploytool.data.labels import (
-    AnnotatedLabels,
-    Annotation,
-    Box,
-    Category,
-    LabelledImage,
-    default_image_ids,
-)
-from deploytool.data.names import LISTS, read_document, read_names
+from deploytool.data.documents import IMAGE_LIST, kind_of_text
+from deploytool.data.images import ImageFile, _entries
+from deploytool.data.labels import Annotation, Category, LabelledImage, PerImageLabels, default_image_ids
+from deploytool.data.name_files import LISTS, YAML, read_document, read_numbered_names
+from deploytool.data.path_ends import shared_labels
+from deploytool.data.yolo_rows import read_boxes
 from deploytool.errors import InputError
-from deploytool.files import read_text
+from deploytool.files import LARGEST_FILE_BYTES, read_text
 from deploytool.spec.frozen import complaint
 from deploytool.spec.head import MOST_CLASSES
 
-SUFFIXES = (".yaml", ".yml")
-LOWEST, HIGHEST = -0.5, 1.5  # a box may stick out of its image, but pixels are far beyond this
+DESCRIPTIONS = ("data.yaml", "data.yml", "classes.txt", "obj.names")
+IMAGE_FOLDERS = ("images", "jpegimages")
 
 
 class _Dataset(BaseModel):
@@ -32,54 +28,92 @@ class _Dataset(BaseModel):
     kpt_shape: tuple[PositiveInt, PositiveInt] | None = None
 
 
-class YoloLabels(AnnotatedLabels):
+class YoloLabels(PerImageLabels):
     """Its boxes are in shares of their images."""
 
-    unlabelled: list[str]  # the images that have no text file
+
+class _AnyCase:
+    """Finds paths as Windows and macOS do, on which many datasets are made."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, dict[str, Path]] = {}
+
+    def find(self, path: Path) -> Path | None:
+        """Returns the absolute `path` as it is spelled on the disk, or None."""
+        if os.path.lexists(path):
+            return path
+        if path.parent not in self._listings:
+            folder = self.find(path.parent) if path.name else None
+            entries = sorted(_entries(folder)) if folder and folder.is_dir() else []
+            self._listings[path.parent] = {entry.name.casefold(): entry for entry in entries}
+        return self._listings[path.parent].get(path.name.casefold())
 
 
 def is_yolo(path: Path) -> bool:
-    return path.suffix.lower() in (*SUFFIXES, *LISTS) or path.is_dir()
+    return path.suffix.lower() in (*YAML, *LISTS, ".data") or path.is_dir()
+
+
+def has_yolo_labels(folder: Path, files: Sequence[ImageFile]) -> bool:
+    return bool(_are_on_disk(files) and _description_near(folder) and any(_text_files(folder, files)))
 
 
 def read_yolo(path: Path, files: Sequence[ImageFile]) -> YoloLabels:
-    """From a `data.yaml`, or a folder of text files that has one in or above it."""
-    if not (files and files[0].path.name):
+    """Reads from a `data.yaml` or a file of names, or from a folder that has one in or above it."""
+    if not _are_on_disk(files):
         raise InputError("YOLO's labels are found by their images", hint="--images PATH")
-    description = _description_near(path) if path.is_dir() else path
+    if _stands_for_its_folder(path):
+        path = path.parent
+    if not (description := _description_near(path) if path.is_dir() else path):
+        raise InputError(
+            f"there is no data.yaml, classes.txt or obj.names in or above '{path}', and no XML file in it",
+            hint="--labels with the dataset's YAML file, or with a COCO JSON file",
+        )
     names, keypoint_values = _classes(description)
     texts, ids = _text_files(path, files), default_image_ids(files)
-    annotations = [
-        Annotation(image_id=id_, category_id=kind, bbox=box)
-        for id_, text in zip(ids, texts, strict=True)
-        if text
-        for kind, box in _boxes(text, len(names), keypoint_values)
-    ]
+    if not any(texts):
+        raise InputError(
+            f"none of the images has a label file, such as '{Path(files[0].name).stem}.txt'",
+            hint="--labels with the folder of the text files",
+        )
+    owners: dict[Path, int] = {}
+    for place, text in enumerate(texts):
+        if text and owners.setdefault(text, place) != place:
+            raise shared_labels(files[owners[text]].name, files[place].name, f"'{text}'")
+    boxes = read_boxes(list(owners), names.keys(), keypoint_values)
     return YoloLabels(
         images=[LabelledImage(id=id_, file_name=file.name) for id_, file in zip(ids, files, strict=True)],
-        categories=[Category(id=kind, name=name) for kind, name in enumerate(names)],
-        annotations=annotations,
+        categories=[Category(id=kind, name=name) for kind, name in names.items()],
+        annotations=[
+            Annotation(image_id=ids[place], category_id=kind, bbox=box)
+            for place, own in zip(owners.values(), boxes, strict=True)
+            for kind, box in own
+        ],
         unlabelled=[file.name for file, text in zip(files, texts, strict=True) if not text],
     )
 
 
-def _description_near(folder: Path) -> Path:
-    folders = [folder, *_whole(folder).parents[:2]]
-    nearby = (
-        each / name for each in folders for name in ("data.yaml", "data.yml", "classes.txt", "obj.names")
-    )
-    if found := next((path for path in nearby if path.is_file()), None):
-        return found
-    raise InputError(
-        f"there is no data.yaml, classes.txt or obj.names in or above '{folder}'",
-        hint="--labels with the dataset's YAML file, or with a COCO JSON file",
+def _are_on_disk(files: Sequence[ImageFile]) -> bool:
+    return bool(files and files[0].path.name)
+
+
+def _stands_for_its_folder(path: Path) -> bool:
+    """CVAT's `obj.data` and `train.txt` lie beside the names."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    return suffix == ".data" or (
+        suffix == ".txt" and kind_of_text(read_text(path, LARGEST_FILE_BYTES)) == IMAGE_LIST
     )
 
 
-def _classes(description: Path) -> tuple[Sequence[str], int]:
-    """Their names, which are empty if only their number is given, and the values of a row's keypoints."""
-    if description.suffix.lower() not in SUFFIXES:
-        return read_names(description), 0
+def _description_near(folder: Path) -> Path | None:
+    disk, whole = _AnyCase(), _whole(folder)
+    nearby = (disk.find(above / name) for above in (whole, *whole.parents[:2]) for name in DESCRIPTIONS)
+    return next((path for path in nearby if path and path.is_file()), None)
+
+
+def _classes(description: Path) -> tuple[Mapping[int, str], int]:
+    """Returns their names, which are empty if only their number is given, and a row's keypoint values."""
+    if description.suffix.lower() not in YAML:
+        return read_numbered_names(description), 0
     try:
         dataset = _Dataset.model_validate(read_document(description))
     except ValidationError as error:
@@ -88,9 +122,10 @@ def _classes(description: Path) -> tuple[Sequence[str], int]:
             " ".join(complaint(error)).strip(),
             hint="a YAML file with the key `names`",
         ) from error
-    names = [""] * dataset.nc if dataset.nc and dataset.names is None else read_names(description)
     points, values = dataset.kpt_shape or (0, 0)
-    return names, points * values
+    if dataset.nc and dataset.names is None:
+        return dict.fromkeys(range(dataset.nc), ""), points * values
+    return read_numbered_names(description), points * values
 
 
 def _whole(path: Path) -> Path:
@@ -99,61 +134,30 @@ def _whole(path: Path) -> Path:
 
 
 def _text_files(path: Path, files: Sequence[ImageFile]) -> list[Path | None]:
-    """From the one of the usual places that has labels for most of the images."""
+    """Returns each image's text file, from the one of the usual places that has most of them."""
+    disk, is_folder = _AnyCase(), path.is_dir()
+    root = _whole(path if is_folder else path.parent / "labels")
+
+    def text_for(image: Path) -> Path | None:
+        text = disk.find(image.with_suffix(".txt")) or disk.find(image.with_name(f"{image.name}.txt"))
+        return text if text and (not is_folder or text.is_relative_to(root)) else None
+
+    found = []
+    for place in _places(root, files):
+        found.append(list(map(text_for, place)))
+        if all(found[-1]):
+            break
+    return min(found, key=lambda texts: texts.count(None))
+
+
+def _places(root: Path, files: Sequence[ImageFile]) -> Iterator[list[Path]]:
+    """Yields, for each usual layout, where the images would be if they lay beside their text files."""
     images = [_whole(file.path) for file in files]
-    root = _whole(path if path.is_dir() else path.parent / "labels")
-    places = [list(map(_in_labels_folder, images)), [root / file.name for file in files], images]
-    found = [
-        [
-            text if text.is_file() and (not path.is_dir() or text.is_relative_to(root)) else None
-            for text in (each.with_suffix(".txt") for each in place)
-        ]
-        for place in places
-    ]
-    texts = min(found, key=lambda each: each.count(None))
-    if not any(texts):
-        raise InputError(
-            f"none of the images has a label file, such as '{places[path.is_dir()][0].with_suffix('.txt')}'",
-            hint="--labels with the folder of the text files",
-        )
-    return texts
+    yield list(map(_in_labels_folder, images))
+    yield [root / file.name for file in files]
+    yield images
 
 
 def _in_labels_folder(image: Path) -> Path:
-    folder = next((parent for parent in image.parents if parent.name == "images"), None)
+    folder = next((parent for parent in image.parents if parent.name.lower() in IMAGE_FOLDERS), None)
     return folder.with_name("labels") / image.relative_to(folder) if folder else image
-
-
-def _boxes(text: Path, classes: int, keypoint_values: int) -> list[tuple[int, Box]]:
-    rows = []
-    for number, line in enumerate(read_text(text, may_be_empty=True).splitlines(), 1):
-        try:
-            rows += [_row(list(map(float, line.split())), classes, keypoint_values)] if line.strip() else []
-        except ValueError as error:
-            raise InputError(
-                f"line {number} of '{text}' is not a YOLO label",
-                str(error)[:200],
-                hint="a class, then centre x, centre y, width and height as shares of the image",
-            ) from error
-    # Trainers drop a row that is there twice, too.
-    return list(dict.fromkeys(rows))
-
-
-def _row(values: Sequence[float], classes: int, keypoint_values: int) -> tuple[int, Box]:
-    """The class, and left, top, width and height. An outline gives the box around it."""
-    kind, *numbers = values
-    if not (kind.is_integer() and 0 <= kind < classes):
-        raise ValueError(f"it has class {kind:g}, and there are {classes} classes")
-    if len(numbers) == 4 + keypoint_values:
-        numbers = numbers[:4]
-    elif keypoint_values or len(numbers) < 6 or len(numbers) % 2:
-        raise ValueError(f"it has {len(values)} values, not {5 + keypoint_values}")
-    if not all(LOWEST <= each <= HIGHEST for each in numbers):
-        raise ValueError("its coordinates are not between 0 and 1")
-    if len(numbers) > 4:
-        xs, ys = numbers[::2], numbers[1::2]
-        return int(kind), (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
-    x, y, width, height = numbers
-    if min(width, height) < 0:
-        raise ValueError("its size is negative")
-    return int(kind), (x - width / 2, y - height / 2, width, height)

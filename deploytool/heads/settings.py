@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
-from deploytool.data.names import BACKGROUND, class_indices, read_names
+from deploytool.data.names import BACKGROUND, class_indices, read_names, require_numbers_from_zero
 from deploytool.errors import InputError
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import complaint, flag
@@ -52,6 +52,8 @@ def settle(
 ) -> Settings:
     """The user's values win, then the contract's, those `found` in the model, its maker's, the defaults."""
     notes, given = read_notes(model.metadata), _given(request)
+    if request.names and not (head or contract or dict(found).get("contract")):
+        require_numbers_from_zero(request.names, model.label)
     usual = head.usual_preprocess if head else PRESETS["yolo"]
     layers: list[Layer] = [
         ("given", given),
