@@ -186,7 +186,8 @@ def test_outlines_keypoints_and_images_without_labels(dataset):
         ("0 120 80 30 30", "between 0 and 1"),
         ("0 0,5 0,5 0,1 0,1", "0,5"),
         ("0 0.5 0.5 0.1 nan", "between 0 and 1"),
-        ("0 0.5 0.5 0.1 0.1 0.9", "6 values"),
+        ("0 0.5 0.5 0.1", "4 values"),
+        ("0 0.5 0.5 0.1 0.1 -0.7", "neither a score nor a track id"),
     ],
 )
 def test_a_bad_row_is_named(dataset, row, phrase):

@@ -1,5 +1,6 @@
 """`fuse`: one COCO results file from several models'."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from pydantic_core import to_json
 
 from deploytool.boxes.fusion import Scoring, fuse_boxes
 from deploytool.boxes.geometry import Doubles, Indices, area, iou
@@ -88,7 +88,7 @@ def fuse(
         pool.boxes_xyxy[used], pool.scores[used], groups, pool.models[used], np.array(weights), iou, scoring
     )
     rows = _as_results(pool, *fused)
-    write_atomically(path, to_json(rows))
+    write_atomically(path, json.dumps(rows, separators=(",", ":")).encode())
     members = (
         Member(each, weight, int((pool.models == model).sum()), int((pool.models[used] == model).sum()))
         for model, (each, weight) in enumerate(zip(paths, weights, strict=True))

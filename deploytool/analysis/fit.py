@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects
+from deploytool.data.backgrounds import Backgrounds
 from deploytool.errors import InputError
 
 FEWEST_IMAGES, NEXT_TO_NONE = 8, 0.03
 # Classes that were matched by their order alone get less benefit of the doubt.
 RIGHT_BY_NAME, RIGHT_BY_ORDER = 0.1, 0.5
-FEWEST_UNLABELLED = 3
 
 
 @dataclass
@@ -20,23 +18,21 @@ class LabelFit:
     boxes: int = 0
     placed: int = 0  # on an object
     named: int = 0  # on one of its own category
-    placed_scores: list[float] = field(default_factory=list)
-    presumed_empty: dict[str, float] = field(default_factory=dict)  # the score on each image without a file
+    backgrounds: Backgrounds = field(default_factory=Backgrounds)
 
     def add(self, best: Detections, objects: Objects, categories: Indices) -> None:
         """Of one box in the picture, or none."""
+        self.backgrounds.add(best, objects, categories)
         category = categories[best.classes[0]] if len(best) else NONE
-        if objects.presumed_empty:
-            self.presumed_empty[objects.presumed_empty] = 0 if category == NONE else float(best.scores[0])
         if category != NONE and objects.are_complete(categories[best.classes])[0]:
             under = objects.categories[iou(best.boxes_xyxy, objects.boxes_xyxy) >= THRESHOLDS[0]]
             self.boxes += 1
             self.placed += bool(len(under))
             self.named += category in under
-            self.placed_scores += [float(best.scores[0])] * bool(len(under))
 
     def require(self, by_name: bool, recall: float) -> None:
         """`recall` is of the boxes that are meant to be shipped."""
+        self.backgrounds.require_empty()
         if self.boxes >= FEWEST_IMAGES and max(recall, self.placed / self.boxes) < NEXT_TO_NONE:
             raise InputError(
                 f"the best box lies on a labelled object in only {self.placed} of {self.boxes} images",
@@ -49,16 +45,4 @@ class LabelFit:
                 "the classes of the boxes are not the labels' categories",
                 f"the best box lies on an object in {self.placed} images, but has its class in {self.named}",
                 hint="--names with the labels' name for each class, in the model's order",
-            )
-        self._require_backgrounds()
-
-    def _require_backgrounds(self) -> None:
-        """Refuses images without a label file if the model is as sure of most as of a labelled object."""
-        usual = np.quantile(self.placed_scores, 0.25) if self.placed_scores else np.inf
-        sure = [name for name, score in self.presumed_empty.items() if score >= usual]
-        if len(sure) >= max(FEWEST_UNLABELLED, len(self.presumed_empty) / 2):
-            raise InputError(
-                f"{len(self.presumed_empty)} images have no label file, and they do not look like backgrounds",
-                f"the model finds objects in {len(sure)} of them, such as '{sure[0]}'",
-                hint="--images with the labelled ones, or a label file without objects for each background",
             )

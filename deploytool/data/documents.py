@@ -14,8 +14,8 @@ from deploytool.files import LARGEST_FILE_BYTES, read_text
 from deploytool.spec.frozen import complaint_with_place
 
 COCO_LABELS, COCO_RESULTS = "a COCO labels file", "a COCO results file"
-IMAGE_LIST, YOLO_ROWS = "a list of images", "one image's YOLO labels"
-OTHER_JSON, OTHER_TEXT = "JSON of another kind", "a text file"
+IMAGE_LIST = "a list of images"
+OTHER_JSON = "JSON of another kind"
 # A JSON object, or the first of a list of them, is known by its keys.
 OBJECTS = {
     COCO_LABELS: {"images", "categories"},
@@ -34,8 +34,8 @@ STARTS = {
     "an HTML page": r"(?i)<(!doctype html|html)",
     "a Pascal VOC file": r"(<\?xml.*?>\s*)?<annotation[\s>]",
     "a CVAT XML file": r"(<\?xml.*?>\s*)?<annotations[\s>]",
-    "an XML file": r"<[?!\w]",
-    YOLO_ROWS: r"\d+([ \t]+-?\d*\.\d+){4}",
+    "an XML file": r"<\?xml",
+    "one image's YOLO labels": r"\d+([ \t]+-?\d*\.\d+){4}",
 }
 TELLING_CHARACTERS = 4096
 
@@ -52,7 +52,7 @@ def read_json(path: Path, wanted: str, hint: str) -> Any:
         return json.loads(text, object_hook=_without_outline)
     except (ValueError, RecursionError) as error:
         if (kind := _kind_by_start(text)) or not text.lstrip().startswith(("{", "[")):
-            raise wrong_kind(path, kind or OTHER_TEXT, wanted, hint) from error
+            raise wrong_kind(path, kind or "plain text", wanted, hint) from error
         fault = "is not valid JSON" if text.rstrip().endswith(("}", "]")) else "is cut short"
         raise InputError(f"'{path}' {fault}", gist(error), hint=hint) from error
 
@@ -78,15 +78,6 @@ def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
 
 def wrong_kind(path: Path, kind: str, wanted: str, hint: str) -> InputError:
     return InputError(f"'{path}' is {kind}, not {wanted}", hint=hint)
-
-
-def kind_of_file(path: Path) -> str | None:
-    """Says what the file is, or returns None if it is not text."""
-    with suppress(InputError):
-        text = read_text(path, LARGEST_FILE_BYTES)
-        if "".join(text[:TELLING_CHARACTERS].split()).isprintable() and text.strip():
-            return kind_of_text(text) or OTHER_TEXT
-    return None
 
 
 def kind_of_text(text: str) -> str | None:

@@ -4,16 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from urllib.parse import unquote
 
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
 from deploytool.data.documents import COCO_LABELS, read_validated
-from deploytool.data.images import ImageFile
 from deploytool.data.path_ends import match_ends, whole_path
 from deploytool.errors import InputError
 from deploytool.spec.head import Head
+
+if TYPE_CHECKING:  # reading class names should not load OpenCV
+    from deploytool.data.images import ImageFile
 
 CocoId = int | str
 FARTHEST = 1e9  # pixels
@@ -65,7 +67,7 @@ class Labels(BaseModel):
                 raise ValueError(f"should not give {count} entries the same id, {id_}")
         return entries
 
-    def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
+    def image_ids(self, files: Sequence["ImageFile"]) -> list[CocoId]:
         """Returns the id of the entry whose `file_name` shares the longest end with each image's path."""
         found = match_ends(
             [whole_path(file) for file in files],
@@ -119,7 +121,7 @@ class PerImageLabels(AnnotatedLabels):
 
     unlabelled: list[str]  # the images that have no file
 
-    def image_ids(self, files: Sequence[ImageFile]) -> list[CocoId]:
+    def image_ids(self, files: Sequence["ImageFile"]) -> list[CocoId]:
         return [image.id for image in self.images]
 
 
@@ -164,7 +166,7 @@ def read_coco(path: Path, kind: type[SomeLabels]) -> SomeLabels:
     return read_validated(path, TypeAdapter(kind), COCO_LABELS, hint)
 
 
-def default_image_ids(files: Sequence[ImageFile]) -> list[CocoId]:
+def default_image_ids(files: Sequence["ImageFile"]) -> list[CocoId]:
     """COCO's own files are named for their ids. Any others are identified by name."""
     stems = [PurePosixPath(file.name).stem for file in files]
     if all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):

@@ -6,14 +6,17 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
-from deploytool.data.images import ImageFile
 from deploytool.errors import InputError
+
+if TYPE_CHECKING:
+    from deploytool.data.images import ImageFile
 
 Steps = tuple[str, ...]  # a file's name, then its folders from the innermost outwards
 
 
-def whole_path(file: ImageFile) -> str:
+def whole_path(file: "ImageFile") -> str:
     """Returns the absolute path, with links as they are. An image of a recording has only its name."""
     return os.path.abspath(file.path) if file.path.name else file.name  # noqa: PTH100
 

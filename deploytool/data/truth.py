@@ -18,27 +18,34 @@ from deploytool.data.labels import (
     id_order,
     read_coco,
 )
-from deploytool.data.voc_labels import read_voc, xml_files
+from deploytool.data.voc_labels import VocLabels, read_voc, xml_files
 from deploytool.data.yolo_labels import YoloLabels, has_yolo_labels, is_yolo, read_yolo
 from deploytool.errors import InputError
 from deploytool.spec.head import Head
 
 
 def read_labels(
-    path: Path, kind: type[SomeLabels], files: Sequence[ImageFile], classes: Sequence[str] = ()
+    path: Path, kind: type[SomeLabels], files: Sequence[ImageFile]
 ) -> SomeLabels | AnnotatedLabels:
     """Reads Pascal VOC, YOLO or COCO labels. A folder that holds both of the first two is read as YOLO's."""
     if (documents := xml_files(path)) and not (path.is_dir() and has_yolo_labels(path, files)):
-        return read_voc(documents, files, classes)
+        return read_voc(documents, files)
     return read_yolo(path, files) if is_yolo(path) else read_coco(path, kind)
 
 
 class GroundTruth:
     """Ids may be text, so images go by their places in `files`, and categories by theirs in the labels."""
 
-    def __init__(self, path: Path, files: Sequence[ImageFile] | None, classes: Sequence[str] = ()) -> None:
-        """Without `files`, it is of every image in the labels. `classes` number VOC's, which have no ids."""
-        self.path, self.labels = path, read_labels(path, AnnotatedLabels, files or (), classes)
+    def __init__(
+        self, path: Path, files: Sequence[ImageFile] | None, result_names: Sequence[str] | None = None
+    ) -> None:
+        """Without `files`, it is of every image in the labels.
+
+        `result_names` is for judging a results file, whose ids VOC's labels must take from those names.
+        """
+        self.path, self.labels = path, read_labels(path, AnnotatedLabels, files or ())
+        if isinstance(self.labels, VocLabels) and result_names is not None:
+            self.labels = self.labels.numbered(result_names)
         labels = self.labels
         self.image_ids = labels.image_ids(files) if files else [image.id for image in labels.images]
         self._places = {str(category.id): place for place, category in enumerate(labels.categories)}

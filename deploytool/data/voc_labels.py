@@ -1,5 +1,6 @@
 """Pascal VOC's labels: an XML file for each image."""
 
+import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class VocLabels(PerImageLabels):
     def category_places(self, names: Sequence[str] | None, head: Head | None) -> list[int | None]:
         if not names and not (head and head.object_classes == 1):
             raise InputError(
-                "Pascal VOC labels give classes by name, and the model has no names",
+                "Pascal VOC labels give classes by name, and the names of the model's classes are not known",
                 hint="--names with the labels' name for each class, in the model's order",
             )
         return super().category_places(names, head)
@@ -42,6 +43,20 @@ class VocLabels(PerImageLabels):
     def category_ids(self, names: Sequence[str] | None, head: Head | None) -> list[CocoId | None] | None:
         """Returns None, so that results keep the model's class indices."""
         return None
+
+    def numbered(self, names: Sequence[str]) -> "VocLabels":
+        """Returns the labels with the ids of results, which are indices into `names`."""
+        places = self.category_places(names, None)
+        ids = {self.categories[place].id: index for index, place in enumerate(places) if place is not None}
+        others = [category for category in self.categories if category.id not in ids]
+        categories = [*(Category(id=index, name=name) for index, name in enumerate(names)), *others]
+        annotations = [
+            annotation.model_copy(
+                update={"category_id": ids.get(annotation.category_id, annotation.category_id)}
+            )
+            for annotation in self.annotations
+        ]
+        return self.model_copy(update={"categories": categories, "annotations": annotations})
 
 
 @dataclass(frozen=True)
@@ -66,18 +81,15 @@ def xml_files(path: Path) -> list[Path]:
     )
 
 
-def read_voc(paths: Sequence[Path], files: Sequence[ImageFile], classes: Sequence[str] = ()) -> VocLabels:
-    """Reads the labels of `files`, or without any of every image. `classes` get their indices as ids."""
+def read_voc(paths: Sequence[Path], files: Sequence[ImageFile]) -> VocLabels:
+    """Reads the labels of `files`, or without any of every image."""
     documents = [document for path in paths if (document := _read(path))]
     if not documents:
         raise wrong_kind(paths[0], kind_of_text(read_text(paths[0])) or "XML", "a Pascal VOC file", HINT)
-    files = files or [ImageFile(Path(), document.image) for document in documents]
+    folder = Path(os.path.commonpath([document.path.parent for document in documents]))
+    files = files or [_image_of(document, folder) for document in documents]
     own, ids = _documents_of(files, documents), default_image_ids(files)
     objects = [object_ for document in documents for object_ in document.objects]
-    numbers: dict[str, CocoId] = {name: index for index, name in enumerate(classes)}
-    others = sorted({object_.name for object_ in objects} - numbers.keys())
-    # An id that results could have by chance would give their boxes another class.
-    numbers |= {name: f"<{name}>" for name in others}
     # VOC counts pixels from 1. Tools that count from 0 show it with a box at the edge.
     origin = int(all(min(object_.corners[:2]) > 0 for object_ in objects))
     return VocLabels(
@@ -86,14 +98,30 @@ def read_voc(paths: Sequence[Path], files: Sequence[ImageFile], classes: Sequenc
             for id_, file, document in zip(ids, files, own, strict=True)
             for width, height in [document.size if document else (0, 0)]
         ],
-        categories=[Category(id=id_, name=name) for name, id_ in numbers.items()],
+        categories=[
+            Category(id=_id_of(name), name=name) for name in sorted({object_.name for object_ in objects})
+        ],
         annotations=[
             annotation
             for id_, document in zip(ids, own, strict=True)
             if document
-            for annotation in _annotations(document, id_, numbers, origin)
+            for annotation in _annotations(document, id_, origin)
         ],
         unlabelled=[file.name for file, document in zip(files, own, strict=True) if not document],
+    )
+
+
+def _id_of(name: str) -> str:
+    """A bare name such as "1" could be taken for a class index."""
+    return f"<{name}>"
+
+
+def _image_of(document: _Document, folder: Path) -> ImageFile:
+    """Names the image as `--images` would, if it is called as its XML file is."""
+    suffix = posixpath.splitext(document.image)[1]
+    return ImageFile(
+        Path(),
+        document.path.relative_to(folder).with_suffix("").as_posix() + suffix * (suffix.lower() in SUFFIXES),
     )
 
 
@@ -119,20 +147,18 @@ def _telling_part(path: str) -> str:
     return "/".join([*kept, stem if suffix.lower() in SUFFIXES else name])
 
 
-def _annotations(
-    document: _Document, image_id: CocoId, ids: dict[str, CocoId], origin: int
-) -> Iterator[Annotation]:
-    """Yields each object. A difficult one becomes a crowd: it need not be found, and a box on it is not wrong."""
+def _annotations(document: _Document, image_id: CocoId, origin: int) -> Iterator[Annotation]:
+    """Yields each object. A difficult one becomes a crowd, which need not be found but may be."""
     for object_ in document.objects:
         left, top, right, bottom = object_.corners
         box = (left - origin, top - origin, right - left + origin, bottom - top + origin)
         try:
             yield Annotation(
-                image_id=image_id, category_id=ids[object_.name], bbox=box, iscrowd=object_.difficult
+                image_id=image_id, category_id=_id_of(object_.name), bbox=box, iscrowd=object_.difficult
             )
         except ValidationError as error:
             raise InputError(
-                f"'{document.path}' has a {object_.name!r} with the corners {object_.corners}, which are no box",
+                f"'{document.path}' has a {object_.name!r} whose corners {object_.corners} are no box",
                 hint="xmin, ymin, xmax and ymax in pixels, with each minimum below its maximum",
             ) from error
 

@@ -2,21 +2,29 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from deploytool.data.documents import IMAGE_LIST, kind_of_text
-from deploytool.data.images import ImageFile, _entries
-from deploytool.data.labels import Annotation, Category, LabelledImage, PerImageLabels, default_image_ids
+from deploytool.data.images import ImageFile
+from deploytool.data.labels import (
+    Annotation,
+    Category,
+    CocoId,
+    LabelledImage,
+    PerImageLabels,
+    default_image_ids,
+)
 from deploytool.data.name_files import LISTS, YAML, read_document, read_numbered_names
 from deploytool.data.path_ends import shared_labels
 from deploytool.data.yolo_rows import read_boxes
 from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, read_text
 from deploytool.spec.frozen import complaint
-from deploytool.spec.head import MOST_CLASSES
+from deploytool.spec.head import MOST_CLASSES, Head
 
 DESCRIPTIONS = ("data.yaml", "data.yml", "classes.txt", "obj.names")
 IMAGE_FOLDERS = ("images", "jpegimages")
@@ -31,6 +39,12 @@ class _Dataset(BaseModel):
 class YoloLabels(PerImageLabels):
     """Its boxes are in shares of their images."""
 
+    def category_ids(self, names: Sequence[str] | None, head: Head | None) -> list[CocoId | None] | None:
+        """YOLO's ids are class indices, so as many classes under wholly other names keep their order."""
+        own = [category.name for category in self.categories]
+        renamed = names and len(names) == len(own) and set(names).isdisjoint(own)
+        return [category.id for category in self.categories] if renamed else super().category_ids(names, head)
+
 
 class _AnyCase:
     """Finds paths as Windows and macOS do, on which many datasets are made."""
@@ -40,12 +54,13 @@ class _AnyCase:
 
     def find(self, path: Path) -> Path | None:
         """Returns the absolute `path` as it is spelled on the disk, or None."""
-        if os.path.lexists(path):
+        if path.exists() or path.is_symlink():
             return path
         if path.parent not in self._listings:
-            folder = self.find(path.parent) if path.name else None
-            entries = sorted(_entries(folder)) if folder and folder.is_dir() else []
-            self._listings[path.parent] = {entry.name.casefold(): entry for entry in entries}
+            listing = self._listings[path.parent] = {}
+            if folder := self.find(path.parent):
+                with suppress(OSError):  # a folder above the dataset need not be readable
+                    listing.update((entry.name.casefold(), entry) for entry in sorted(folder.iterdir()))
         return self._listings[path.parent].get(path.name.casefold())
 
 
@@ -137,10 +152,11 @@ def _text_files(path: Path, files: Sequence[ImageFile]) -> list[Path | None]:
     """Returns each image's text file, from the one of the usual places that has most of them."""
     disk, is_folder = _AnyCase(), path.is_dir()
     root = _whole(path if is_folder else path.parent / "labels")
+    within = os.path.join(root, "").casefold() if is_folder else ""  # noqa: PTH118
 
     def text_for(image: Path) -> Path | None:
         text = disk.find(image.with_suffix(".txt")) or disk.find(image.with_name(f"{image.name}.txt"))
-        return text if text and (not is_folder or text.is_relative_to(root)) else None
+        return text if text and str(text).casefold().startswith(within) else None
 
     found = []
     for place in _places(root, files):

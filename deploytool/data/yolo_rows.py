@@ -11,7 +11,8 @@ from deploytool.errors import InputError
 from deploytool.files import read_text
 
 LOWEST, HIGHEST = -0.5, 1.5  # a box may stick out of its image, but pixels are far beyond this
-TELLING_ROWS, LONGEST_RECTANGLE = 10, 11  # the values of a closed outline with four corners, and a score
+TELLING_ROWS = 10
+LONGEST_RECTANGLE = 11  # the values of a closed outline with four corners, and a score
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,7 @@ def read_boxes(
             hint="--labels with a data.yaml that has their `kpt_shape`",
         )
     # A box with a score and a track id has as many values as a triangle.
-    tracked = all(len(numbers) != 6 or numbers[5].is_integer() for numbers in every) and all(
-        len(numbers) <= 6 for numbers in every
-    )
+    tracked = all(len(numbers) < 6 or (len(numbers) == 6 and numbers[5].is_integer()) for numbers in every)
     found = []
     for text, rows in zip(texts, files, strict=True):
         boxes = []
@@ -87,8 +86,11 @@ def _box(numbers: Sequence[float], keypoint_values: int, tracked: bool) -> Box:
     extra = len(numbers) - 4 - keypoint_values
     if extra < 0 or (keypoint_values and extra > 2):
         raise ValueError(f"it has {len(numbers) + 1} values, not {5 + keypoint_values}")
-    # An odd value at the end is a score or a track id.
-    numbers = numbers[: 4 if keypoint_values or tracked else len(numbers) // 2 * 2]
+    used = 4 if keypoint_values or tracked else len(numbers) // 2 * 2
+    numbers, rest = numbers[:used], numbers[used + keypoint_values :]
+    # Anything else, such as an angle, would change the box.
+    if not all(0 <= number <= 1 or number.is_integer() for number in rest):
+        raise ValueError("what follows its coordinates is neither a score nor a track id")
     if not all(LOWEST <= number <= HIGHEST for number in numbers):
         raise ValueError("its coordinates are not between 0 and 1")
     if len(numbers) > 4:

@@ -7,7 +7,6 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from deploytool.data.documents import kind_of_file, wrong_kind
 from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, read_bytes
 from deploytool.graph.external import attach
@@ -25,8 +24,6 @@ def load_onnx(path: Path) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
         model = onnx.ModelProto()
     # A file cut between two fields still parses, and then lacks the opset, which follows the graph.
     if not model.graph.output or not opset_of(model):
-        if kind := kind_of_file(path):
-            raise wrong_kind(path, kind, "an ONNX model", hint="the model's own file")
         raise InputError(
             f"'{path}' is cut short, or is not an ONNX model", hint="export or download it again"
         )

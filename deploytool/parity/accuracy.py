@@ -6,6 +6,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import Hits, Objects, find_hits
 from deploytool.boxes.precision import Sample, summarised
+from deploytool.data.backgrounds import Backgrounds
 from deploytool.data.preprocess import Placement
 from deploytool.data.truth import GroundTruth
 from deploytool.parity.results import Accuracy, Finding, Precisions
@@ -16,11 +17,14 @@ class Scorecard:
         self._truth, self._categories, self._max_drop = truth, categories, max_drop
         self._objects: list[Objects] = []
         self._sides: tuple[list[Hits], list[Hits]] = [], []
+        self._backgrounds = Backgrounds()
 
     def add(self, placement: Placement, expected: Detections, actual: Detections) -> None:
         """For each image in its turn."""
         place = len(self._objects)
         self._objects.append(self._truth.objects(place, placement.picture))
+        best = placement.restore(expected.ranked()[:1]).upright()
+        self._backgrounds.add(best, self._objects[-1], self._categories)
         for side, detections in zip(self._sides, (expected, actual), strict=True):
             found = placement.restore(detections).upright()
             side.append(
@@ -28,6 +32,7 @@ class Scorecard:
             )
 
     def accuracy(self) -> Accuracy:
+        self._backgrounds.require_empty()
         sample = Sample(self._objects, self._truth.numbers, self._categories)
         reference, candidate = (
             Precisions(*summarised(sample.average_precisions(Hits.joined(side))[0])) for side in self._sides

@@ -141,7 +141,7 @@ def _above(boxes: Detections, spec: Suppression) -> Detections:
 def from_results(path: Path, images: PathLike | None, labels: PathLike | None, request: Request) -> Source:
     results = read_results(path)
     files = None if images is None else find_images(images)
-    truth = GroundTruth(Path(labels), files) if labels else None
+    truth = GroundTruth(Path(labels), files, read_names(request.names or ())) if labels else None
     ids = truth.image_ids if truth else default_image_ids(files) if files else distinct(results.image_ids)
     image = places(results.image_ids, ids)
     if files and (image == NONE).all() and len({file.path.stem for file in files}) == len(files):
