@@ -383,3 +383,9 @@ def test_our_own_results_for_a_name_that_is_not_utf8(cli, exported, scenes, tmp_
         assert (
             cli("diagnose", doubled, *flags, "--json", "--html", tmp_path / f"{len(flags)}.html").status == 0
         )
+
+    boxes = [ROW | {"image_id": image.name, "bbox": [left, 0, 20, 20]} for left in (0, 2)]
+    entry, category = {"id": image.name, "file_name": image.name}, {"id": 0, "name": "a"}
+    labels = write(tmp_path / "l.json", {"images": [entry], "categories": [category], "annotations": boxes})
+    outcome = cli("diagnose", write(doubled, boxes), "--images", image, "--labels", labels, "--json")
+    assert list(outcome.json["labels"]["lost"]) == ["caf\\udce9.png"]

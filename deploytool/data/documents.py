@@ -65,8 +65,9 @@ def read_validated(path: Path, schema: TypeAdapter[Parsed], wanted: str, hint: s
     except ValidationError as error:
         if (kind := kind_of_document(document)) not in (wanted, OTHER_JSON):
             raise wrong_kind(path, kind, wanted, hint) from error
-        problem = f"'{path}' is valid JSON, but not {wanted}"
-        raise InputError(problem, complaint_with_place(error), hint=hint) from error
+        outermost = {"dict": "an object", "list": "a list"}.get(type(document).__name__, "a single value")
+        cause = complaint_with_place(error) if error.errors()[0]["loc"] else f"it holds {outermost}"
+        raise InputError(f"'{path}' is valid JSON, but not {wanted}", cause, hint=hint) from error
 
 
 def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:

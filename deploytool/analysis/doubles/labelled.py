@@ -68,7 +68,8 @@ class LabelTally:
             strict=True,
         )
         if boxes := tuple(Box(tuple(box), self._name(kind), None) for box, kind in named):
-            self._lost[image] = boxes
+            # Pydantic writes no key that is not UTF-8, as a file's name may be.
+            self._lost[image.encode(errors="backslashreplace").decode()] = boxes
 
         first, second = targets[before.pairs.better], targets[before.pairs.worse]
         on_two = (first != second) & (first != NONE) & (second != NONE)
