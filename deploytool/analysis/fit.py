@@ -1,10 +1,11 @@
 """Whether labels belong to a model and its images at all, going by the best box of each image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects
+from deploytool.data.backgrounds import Backgrounds
 from deploytool.errors import InputError
 
 FEWEST_IMAGES, NEXT_TO_NONE = 8, 0.03
@@ -17,10 +18,13 @@ class LabelFit:
     boxes: int = 0
     placed: int = 0  # on an object
     named: int = 0  # on one of its own category
+    backgrounds: Backgrounds = field(default_factory=Backgrounds)
 
     def add(self, best: Detections, objects: Objects, categories: Indices) -> None:
         """Of one box in the picture, or none."""
-        if len(best) and (category := categories[best.classes[0]]) != NONE:
+        self.backgrounds.add(best, objects, categories)
+        category = categories[best.classes[0]] if len(best) else NONE
+        if category != NONE and objects.are_complete(categories[best.classes])[0]:
             under = objects.categories[iou(best.boxes_xyxy, objects.boxes_xyxy) >= THRESHOLDS[0]]
             self.boxes += 1
             self.placed += bool(len(under))
@@ -28,6 +32,7 @@ class LabelFit:
 
     def require(self, by_name: bool, recall: float) -> None:
         """`recall` is of the boxes that are meant to be shipped."""
+        self.backgrounds.require_empty()
         if self.boxes >= FEWEST_IMAGES and max(recall, self.placed / self.boxes) < NEXT_TO_NONE:
             raise InputError(
                 f"the best box lies on a labelled object in only {self.placed} of {self.boxes} images",
