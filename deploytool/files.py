@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from deploytool.errors import InputError
+from deploytool.kinds import TELLING_BYTES, kind_of
 
 PathLike = str | os.PathLike[str]
 LARGEST_TEXT_BYTES = 2**23  # of a config file, class names, a contract or one image's labels
@@ -28,7 +29,12 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
 def read_start(path: Path) -> bytes:
     """Enough to tell what kind of file it is."""
     with _reading(path) as file:
-        return _as_saved(file.read(64), path)
+        return _as_saved(file.read(TELLING_BYTES), path)
+
+
+def kind_of_file(path: Path) -> str | None:
+    with _reading(path) as file:
+        return kind_of(file.read(TELLING_BYTES))
 
 
 def read_bytes(path: Path, most: int, may_be_empty: bool = False) -> bytes:

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 import deploytool
-from deploytool.data.images import read_bgr
+from deploytool.data.decoding import read_bgr
 from deploytool.data.pixels import Pixels
 from deploytool.reports.pictures import captioned
 from deploytool.spec.options import Options

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import deploytool
-from deploytool.data.images import find_images, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.runtimes.engines.plan import read_plan
 from deploytool.spec.contract import METADATA_KEY, read_contract

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 import deploytool
-from deploytool.data.images import find_images, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import find_images
 
 
 @pytest.fixture

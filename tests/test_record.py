@@ -90,7 +90,7 @@ def test_two_recordings_of_other_images(cli, recordings, exported, scenes, tmp_p
 
 def test_another_tensor_from_the_same_file(cli, recordings, exported, scenes, monkeypatch):
     read = batches.read_bgr
-    monkeypatch.setattr(batches, "read_bgr", lambda path: read(path) ^ 1)
+    monkeypatch.setattr(batches, "read_bgr", lambda *given: read(*given) ^ 1)
     assert cli("verify", recordings[0], exported, "--images", scenes).refused("another tensor", "OpenCV")
 
 

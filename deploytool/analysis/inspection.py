@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from deploytool.analysis.audit import CODES, audit
 from deploytool.analysis.findings import Finding
+from deploytool.data.images import find_images
 from deploytool.files import PathLike
 from deploytool.graph.opset import opset_of
 from deploytool.heads.asked import Asked, asked_for
@@ -161,5 +162,5 @@ def _tried_out(
         found,
         preprocess=settings.preprocess,
         preprocess_origin=settings.origins["preprocess"],
-        tryout=try_out(detector, settings.preprocess, images, progress),
+        tryout=try_out(detector, settings.preprocess, find_images(images, request.pixel_range), progress),
     )

@@ -71,7 +71,7 @@ def predict(
     `labels` is a COCO file to take ids from. `before` is a raw model whose candidates are wanted as well.
     """
     request = parse_options(options)
-    files = find_images(images)
+    files = find_images(images, request.pixel_range)
     coco = read_labels(Path(labels), Labels, files) if labels else None
     image_ids = coco.image_ids(files) if coco else default_image_ids(files)
     subjects = subject, *raw = open_subjects(

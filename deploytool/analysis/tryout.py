@@ -1,7 +1,7 @@
 """`inspect --images`: which preprocessing makes a model confident, and whether it doubles its boxes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +12,10 @@ from deploytool.boxes.geometry import Floats, iou, well_formed
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.boxes.twins import count_twins, too_many_twins
-from deploytool.data.images import find_images, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import ImageFile
 from deploytool.data.pixels import Pixels, tensor_of
 from deploytool.data.preprocess import to_canvas
-from deploytool.files import PathLike
 from deploytool.heads.detector import Detector
 from deploytool.heads.survey import NmsState
 from deploytool.progress import Progress
@@ -54,11 +54,14 @@ class Tryout:
             yield Finding("nms-missing", None, doubled, "deploytool export MODEL -o OUT.onnx --nms hard")
 
 
-def try_out(detector: Detector, assumed: Preprocess, images: PathLike, progress: Progress | None) -> Tryout:
+def try_out(
+    detector: Detector, assumed: Preprocess, files: Sequence[ImageFile], progress: Progress | None
+) -> Tryout:
     """First the scalings, then the other channel order of the best. Resizing hardly shows in the scores."""
-    files = find_images(images)
     chosen = [files[index] for index in np.unique(np.linspace(0, len(files) - 1, MOST_IMAGES).astype(int))]
-    canvases = [to_canvas(read_bgr(file.path), detector.size, assumed)[0] for file in chosen]
+    canvases = [
+        to_canvas(read_bgr(file.path, file.pixel_range), detector.size, assumed)[0] for file in chosen
+    ]
     if bare := detector.model.takes_bare_pixels:
         assumed = _scaled_like(assumed, PRESETS["yolo"])
     options = (

@@ -8,6 +8,7 @@ from deploytool.cli.options import (
     PATH,
     common_options,
     emulation_option,
+    image_options,
     model_options,
     report_option,
     suppression_options,
@@ -18,7 +19,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@click.option("--images", type=PATH, help="A folder, a list file or a glob. A results file needs none.")
+@image_options("A folder, a list file or a glob. A results file needs none.")
 @click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
 @click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
 @report_option("html", "Write a page with plots, examples and the worst images.")

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import deploytool
-from deploytool.cli.options import PATH, common_options, model_options
+from deploytool.cli.options import common_options, image_options, model_options
 from deploytool.cli.output import emit
 from deploytool.cli.progress import progress_bar
 
@@ -12,7 +12,7 @@ from deploytool.cli.progress import progress_bar
 @click.argument("model")
 @click.option("--strict", is_flag=True, help="Exit 1 if there is a finding. A missing NMS is one.")
 @click.option("--ignore", metavar="CODE", multiple=True, help="Leave out these findings. Repeatable.")
-@click.option("--images", type=PATH, help="Try the plausible preprocessings on some of these.")
+@image_options("Try the plausible preprocessings on some of these.")
 @model_options
 @common_options
 def inspect(model: str, strict: bool, as_json: bool, **options: Any) -> int:

@@ -158,9 +158,23 @@ suppression_options = _all_of(
     click.option("--merge-ratio", type=float, help="Merge only sizes within this factor.  [default: 1.5]"),
 )
 
-images_option = click.option(
-    "--images", type=PATH, required=True, help="A folder, an image, a list file or a quoted glob."
-)
+
+def image_options(purpose: str | None = None) -> Callable[[Command], Command]:
+    """`purpose` is the help of an `--images` that may be left out."""
+    return _all_of(
+        click.option(
+            "--images",
+            type=PATH,
+            required=not purpose,
+            help=purpose or "A folder, an image, a list file or a quoted glob.",
+        ),
+        click.option(
+            "--pixel-range",
+            metavar="LOW,HIGH",
+            help="Black and white in images of more than 8 bits, such as 0,4095 for 12-bit data.",
+        ),
+    )
+
 
 emulation_option = click.option(
     "--allow-emulated",

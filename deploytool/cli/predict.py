@@ -9,7 +9,7 @@ from deploytool.cli.options import (
     PATH,
     common_options,
     emulation_option,
-    images_option,
+    image_options,
     model_options,
     suppression_options,
 )
@@ -19,7 +19,7 @@ from deploytool.errors import InputError, printable
 
 @click.command()
 @click.argument("model")
-@images_option
+@image_options()
 @click.option(
     "-o",
     "--output",

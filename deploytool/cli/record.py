@@ -9,7 +9,7 @@ from deploytool.cli.options import (
     PATH,
     common_options,
     emulation_option,
-    images_option,
+    image_options,
     model_options,
     suppression_options,
 )
@@ -19,7 +19,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@images_option
+@image_options()
 @click.option(
     "-o", "--output", type=PATH, callback=spare_config, required=True, help="The recording to write."
 )

@@ -8,7 +8,7 @@ from deploytool.cli.config import spare_config
 from deploytool.cli.options import (
     PATH,
     common_options,
-    images_option,
+    image_options,
     list_option,
     model_options,
     report_option,
@@ -20,7 +20,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@images_option
+@image_options()
 @click.option(
     "--labels", type=PATH, required=True, help="COCO JSON, or YOLO's data.yaml or folder of labels."
 )

@@ -8,6 +8,7 @@ from deploytool.cli.options import (
     PATH,
     common_options,
     emulation_option,
+    image_options,
     model_options,
     report_option,
     suppression_options,
@@ -19,7 +20,7 @@ from deploytool.cli.progress import progress_bar
 @click.command()
 @click.argument("reference")
 @click.argument("candidates", nargs=-1, required=True)
-@click.option("--images", type=PATH, help="A folder, a list file or a glob. Recordings alone need none.")
+@image_options("A folder, a list file or a glob. Recordings alone need none.")
 @click.option(
     "--min-boxes", default=1, show_default=True, help="The fewest reference boxes that make a test."
 )

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 
 from deploytool.boxes.geometry import Floats
-from deploytool.data.images import ImageFile, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import ImageFile
 from deploytool.data.pixels import write_tensor
 from deploytool.data.preprocess import Placement, to_canvas
 from deploytool.progress import Progress
@@ -45,7 +46,7 @@ def stream(
         chunk = files[start : start + batch_size]
         tensor, placements, digests = np.empty((len(chunk), 3, *size), np.float32), [], []
         for file, planes in zip(chunk, tensor, strict=True):
-            canvas, placement = to_canvas(read_bgr(file.path), size, preprocess)
+            canvas, placement = to_canvas(read_bgr(file.path, file.pixel_range), size, preprocess)
             write_tensor(cv2.split(canvas), preprocess, planes)
             placements.append(placement)
             digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []

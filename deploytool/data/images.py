@@ -1,21 +1,14 @@
-"""Finding and reading image files."""
+"""Finding image files."""
 
-import io
 import os
-import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-import cv2
-import imagesize
-import numpy as np
-
-from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
-from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, read_text
+from deploytool.files import LARGEST_FILE_BYTES, PathLike, kind_of_file, read_text
+from deploytool.spec.options import PixelRange
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff"),
@@ -24,16 +17,16 @@ SUFFIXES = (
 # Passing these over would shrink a sample unseen. OpenCV reads AVIF, but not its rotation.
 UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 LIST_SUFFIXES = (".txt", ".lst")
-MOST_PIXELS = 2**28
 
 
 @dataclass(frozen=True)
 class ImageFile:
     path: Path
     name: str  # relative to the folder that was searched, so unique within a run
+    pixel_range: PixelRange | None = None
 
 
-def find_images(where: PathLike) -> list[ImageFile]:
+def find_images(where: PathLike, pixel_range: PixelRange | None = None) -> list[ImageFile]:
     """Those in a folder and below it, a glob's matches, those of a list, or one file. In order of name."""
     given = Path(where)
     if where == "":
@@ -52,14 +45,16 @@ def find_images(where: PathLike) -> list[ImageFile]:
         root = Path(os.path.commonpath([os.path.abspath(each.parent) for each in images] or ["."]))  # noqa: PTH100
     if not images:
         raise InputError(
-            f"no images in '{where}'", hint="--images with a folder of JPEG, PNG, WebP or TIFF files"
+            f"no images in '{where}'",
+            *_instead([given] if given.is_dir() else _matches(Path(), given.parts)),
+            hint="--images with a folder of JPEG, PNG, WebP or TIFF files",
         )
     if other := next((path for path in images if path.suffix.lower() in UNREADABLE), None):
         raise InputError(
             f"'{other}' is in a format that is not read", hint="convert it to JPEG or PNG, or move it"
         )
     named = {Path(os.path.relpath(path, root)): path for path in images}
-    return [ImageFile(named[name], name.as_posix()) for name in sorted(named)]
+    return [ImageFile(named[name], name.as_posix(), pixel_range) for name in sorted(named)]
 
 
 def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
@@ -76,6 +71,13 @@ def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
             found = [entry for entry in _entries(folder) if fnmatch(entry.name, part)]
         for each in found:
             yield from _matches(each, rest)
+
+
+def _instead(paths: Iterable[Path]) -> list[str]:
+    """What one of the files is, where none is named as an image."""
+    files = (entry for path in paths for entry in (_below(path) if path.is_dir() else [path]))
+    first = min(filter(Path.is_file, files), default=None)
+    return [f"'{first}' is {kind}"] if first and (kind := kind_of_file(first)) else []
 
 
 def _images_among(paths: Iterable[Path]) -> list[Path]:
@@ -118,21 +120,3 @@ def _listed(path: Path) -> list[Path]:
             hint="paths from the list's own folder",
         )
     return [base / name for name in names]
-
-
-def read_bgr(path: Path) -> Pixels:
-    """[H,W,3], turned as its EXIF tag says."""
-    content, size, pixels = read_bytes(path, LARGEST_FILE_BYTES), (0, 0), None
-    with suppress(ValueError, struct.error):
-        size = imagesize.get(io.BytesIO(content))
-    if size[0] * size[1] > MOST_PIXELS:
-        raise InputError(
-            f"'{path}' is {size[0]}x{size[1]}, which is over {MOST_PIXELS:,} pixels", hint="cut it into tiles"
-        )
-    with suppress(cv2.error):
-        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
-    if pixels is None:
-        raise InputError(
-            f"'{path}' is damaged, or not an image of 8 or 16 bits", hint="replace or remove the file"
-        )
-    return np.asarray(pixels, np.uint8)

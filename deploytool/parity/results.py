@@ -8,6 +8,7 @@ from typing import Literal
 from deploytool.compare.reasons import Reason
 from deploytool.heads.settings import Settings
 from deploytool.runtimes.catalogue import Runtime
+from deploytool.spec.options import PixelRange
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import Tolerances
 
@@ -179,3 +180,4 @@ class Verdict:
     input_size: tuple[int, int]
     reference: Run
     comparisons: tuple[Comparison, ...]
+    pixel_range: PixelRange | None = None

@@ -67,7 +67,7 @@ def verify(
             "a check that compares nothing is no pass", hint="a candidate, and --min-boxes 1 or more"
         )
     ap_drop = _ap_drop(labels, max_ap_drop)
-    files = None if images is None else find_images(images)
+    files = None if images is None else find_images(images, request.pixel_range)
     subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated)
     runtimes = _require_runtimes(subjects, require)
     named = files or images_of(first)
@@ -94,7 +94,9 @@ def verify(
     blank = first.on_blank(preprocess)
     comparisons = tuple(trial.conclude(preprocess, blank) for trial in trials)
     passed = all(each.passed for each in comparisons)
-    return Verdict(passed, runtimes, len(named), first.facts.input_size, run_of(first), comparisons)
+    return Verdict(
+        passed, runtimes, len(named), first.facts.input_size, run_of(first), comparisons, request.pixel_range
+    )
 
 
 def _ap_drop(labels: PathLike | None, given: float | None) -> float:

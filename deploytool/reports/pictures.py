@@ -9,7 +9,7 @@ import numpy as np
 from deploytool.analysis.prediction import ImagePrediction
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import iou, outlines
-from deploytool.data.images import read_bgr
+from deploytool.data.decoding import read_bgr
 from deploytool.data.pixels import Pixels
 from deploytool.reports.text import counted
 
@@ -23,7 +23,7 @@ FAR = 100_000  # pixels; OpenCV takes coordinates as 32-bit integers
 
 def picture(image: ImagePrediction, class_name: Callable[[int], str]) -> bytes:
     """A PNG. With the boxes from before suppression, two captioned panels side by side."""
-    pixels = read_bgr(image.file.path)
+    pixels = read_bgr(image.file.path, image.file.pixel_range)
     canvas = _drawn(_tinted(pixels, image), image.detections, class_name)
     if image.before is not None:
         left = captioned(_drawn(pixels, image.before, class_name), "before NMS", len(image.before))

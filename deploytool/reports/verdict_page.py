@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from deploytool.data.images import read_bgr
+from deploytool.data.decoding import read_bgr
 from deploytool.data.preprocess import to_canvas
 from deploytool.parity.results import Box, Comparison, ImageDifference, Verdict
 from deploytool.reports import summary
@@ -17,7 +17,7 @@ def to_html(verdict: Verdict) -> str:
     for comparison in verdict.comparisons:
         for image in _shown(comparison):
             if image.path and image.image not in pictures:
-                pictures[image.image] = len(pictures), _data_url(image, comparison, verdict.input_size)
+                pictures[image.image] = len(pictures), _data_url(image, comparison, verdict)
     return render(
         "verdict.html", verdict=verdict, summary=summary, pictures=pictures, shown=_shown, drawable=_drawable
     )
@@ -35,8 +35,10 @@ def _drawable(boxes: Sequence[Box]) -> Iterator[tuple[Box, list[float]]]:
             yield box, [round(each, 1) for each in (min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1))]
 
 
-def _data_url(image: ImageDifference, comparison: Comparison, size: tuple[int, int]) -> str:
+def _data_url(image: ImageDifference, comparison: Comparison, verdict: Verdict) -> str:
     """The picture as the network saw it."""
     assert image.path
-    canvas, _ = to_canvas(read_bgr(image.path), size, comparison.settings.preprocess)
+    canvas, _ = to_canvas(
+        read_bgr(image.path, verdict.pixel_range), verdict.input_size, comparison.settings.preprocess
+    )
     return data_url(canvas)

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from deploytool.runs.subject import Facts
 from deploytool.spec.frozen import Frozen
+from deploytool.spec.options import PixelRange
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import Extra
@@ -40,6 +41,7 @@ class Manifest(Frozen):
     model: Facts
     source_files: dict[str, str]  # hashes, by path from the recording's folder
     preprocess: Preprocess
+    pixel_range: PixelRange | None = None
     score_floor: float
     makers_suppression: Suppression | None
     objections: tuple[str, ...]

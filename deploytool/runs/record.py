@@ -24,7 +24,7 @@ from deploytool.runs.opening import open_subjects
 from deploytool.runs.probe_images import BusiestImages, probed_corner
 from deploytool.runs.recording import is_recording
 from deploytool.runs.subject import Crash, Facts, Output, Subject
-from deploytool.spec.options import Options, parse_options
+from deploytool.spec.options import Options, PixelRange, parse_options
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import PROTOTYPES
@@ -54,7 +54,8 @@ def record(
     **options: Unpack[Options],
 ) -> Recorded:
     """Runs the model on the images and on the probes of `verify`, and saves what it gave."""
-    request, path, files = parse_options(options), Path(output), find_images(images)
+    request, path = parse_options(options), Path(output)
+    files = find_images(images, request.pixel_range)
     if is_recording(Path(model)):
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
     (subject,) = open_subjects([model], request, files, allow_emulated, as_it_is=True)
@@ -77,8 +78,10 @@ def record(
         writer = _Writer(archive, subject, settings.suppression)
         for batch in stream(files, facts.input_size, preprocess, facts.batch_size, progress, hashed=True):
             writer.add(batch)
-        manifest = writer.manifest(preprocess, path)
-        writer.write(MANIFEST, manifest.model_dump_json().encode())
+        manifest = writer.manifest(preprocess, request.pixel_range, path)
+        # Earlier releases take no key that they do not know.
+        unused = set() if manifest.pixel_range else {"pixel_range"}
+        writer.write(MANIFEST, manifest.model_dump_json(exclude=unused).encode())
     return Recorded(
         path=path,
         file_bytes=path.stat().st_size,
@@ -120,7 +123,7 @@ class _Writer:
             if self._busiest.add(batch.only(index), rows):
                 self._busiest_output = output
 
-    def manifest(self, preprocess: Preprocess, path: Path) -> Manifest:
+    def manifest(self, preprocess: Preprocess, pixel_range: PixelRange | None, path: Path) -> Manifest:
         subject, image, output = self._subject, self._busiest.images[0], self._busiest_output
         assert output is not None
         positions = subject.at_each_position(self._busiest.images)
@@ -134,6 +137,7 @@ class _Writer:
                 if file.absolute().drive == folder.drive
             },
             preprocess=preprocess,
+            pixel_range=pixel_range,
             score_floor=self._floor,
             makers_suppression=self._spec if any(each.output.makers_table for each in self._images) else None,
             objections=() if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output)),

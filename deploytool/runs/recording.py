@@ -111,6 +111,13 @@ class Recording(Subject):
 
     def run(self, batch: Batch) -> Sequence[Output]:
         for file, digest in zip(batch.files, batch.digests, strict=True):
+            if digest not in self._by_tensor and file.pixel_range != self.manifest.pixel_range:
+                stated = self.manifest.pixel_range
+                option = "--pixel-range {:g},{:g}".format(*stated) if stated else "no --pixel-range"
+                raise InputError(
+                    f"'{self.label}' was recorded with {option}, so '{file.name}' gave another tensor",
+                    hint=f"{option}, or {RECORD_AGAIN}",
+                )
             if digest not in self._by_tensor:
                 raise InputError(
                     f"'{file.name}' gave another tensor when '{self.label}' was recorded",

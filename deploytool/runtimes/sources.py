@@ -7,14 +7,16 @@ from pkgutil import resolve_name
 
 from deploytool.errors import InputError
 from deploytool.files import PathLike, read_start
+from deploytool.kinds import PICKLE, kind_of
 from deploytool.runtimes.catalogue import DEFAULTS, RUNTIMES, Form, Runtime, Source
-from deploytool.runtimes.engines.plan import is_engine
+from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, is_engine
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.options import Request
 
 FACTORY = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
 PREFIXES = {each.prefix: runtime for runtime, each in RUNTIMES.items() if each.prefix}
+IR_VERSION_FIELD = b"\x08"  # with which an ONNX file starts
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".bin", ".safetensors")
 
 
@@ -67,8 +69,12 @@ def _form(source: str) -> Form:
         raise InputError(f"'{path}' is source code", hint=f"{path}:NAME, where NAME makes the model")
     if start.startswith(b"PK"):
         return "pytorch"
-    if path.suffix.lower() in CHECKPOINT_SUFFIXES:
+    kind = kind_of(start)
+    # A safetensors file starts with a length, which may look like any signature.
+    if kind == PICKLE or (path.suffix.lower() in CHECKPOINT_SUFFIXES and (not kind or start[8:9] == b"{")):
         raise checkpoint_refusal(path)
+    if kind and not start.startswith(IR_VERSION_FIELD):
+        raise not_a_model(path, kind)
     return "onnx"
 
 
@@ -81,6 +87,13 @@ def _open(label: str, weights: Path | None, allow_emulated: bool) -> Model:
         Source(label, name, runtime, weights, allow_emulated)
     )
     return model
+
+
+def not_a_model(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"'{path}' is {kind}, not a model that can be opened",
+        hint=f"an ONNX, TorchScript or .pt2 file, or an engine whose name ends in {ENGINE_SUFFIXES[0]}",
+    )
 
 
 def checkpoint_refusal(path: Path) -> InputError:

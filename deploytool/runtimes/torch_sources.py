@@ -8,7 +8,7 @@ from deploytool.files import read_start
 from deploytool.runtimes.catalogue import Source
 from deploytool.runtimes.model import Model
 from deploytool.runtimes.packages import require
-from deploytool.runtimes.sources import checkpoint_refusal, factory_in
+from deploytool.runtimes.sources import checkpoint_refusal, factory_in, not_a_model
 
 DEVICES = {None: "cpu", "pytorch-cuda": "cuda"}
 
@@ -43,7 +43,7 @@ def _open_archive(label: str, path: Path, device: str) -> Model:
         )
     scripted = "constants.pkl" in members
     if not scripted and not members & {"archive_format", "serialized_exported_program.json"}:
-        raise checkpoint_refusal(path)
+        raise checkpoint_refusal(path) if "data.pkl" in members else not_a_model(path, "a ZIP archive")
     require("torch", f"'{label}'")
     from deploytool.runtimes.pytorch import from_exported_program, from_torchscript
 

@@ -1,6 +1,8 @@
 """What the user asked for. The keyword arguments of the API are the flags of the CLI."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from deploytool.spec.preprocess import Preprocess, PresetName
 from deploytool.spec.suppression import Method, Suppression
 
 WantedShape = tuple[Side | None, Side | None, Side, Side]  # B and C may be left to the model
+PixelRange = tuple[float, float]  # black and white, in an image of more than 8 bits
 
 
 class ModelOptions(TypedDict, total=False):
@@ -32,6 +35,7 @@ class ModelOptions(TypedDict, total=False):
     interpolation: str | None
     margin: int | None
     truncate: bool | None
+    pixel_range: Sequence[float] | None
     input_shape: Sequence[int] | None
     weights: PathLike | None
 
@@ -63,6 +67,7 @@ class Request(Frozen):
     names: tuple[str, ...] | str | Path | None = None
     preprocess: PresetName | None = None
     preprocessing: Mapping[str, Any] = Field(default_factory=dict)
+    pixel_range: PixelRange | None = None
     input_shape: WantedShape | None = None
     weights: Path | None = None
     class_group: tuple[str | tuple[str | int, ...], ...] | None = None  # as written: names or indices
@@ -80,6 +85,15 @@ class Request(Frozen):
         if not all(levels) or any(len(level) % 2 for level in levels):
             raise ValueError("should be pairs of width and height")
         return levels
+
+    @field_validator("pixel_range", mode="wrap")
+    @classmethod
+    def _black_and_white(cls, given: Any, validate: Callable[[Any], PixelRange]) -> PixelRange:
+        with suppress(ValidationError):
+            low, high = validate(given.replace(",", " ").split() if isinstance(given, str) else given)
+            if 0 < high - low < math.inf:
+                return low, high
+        raise ValueError("should be LOW,HIGH, two numbers of which the second is the larger")
 
     @field_validator("input_shape", mode="before")
     @classmethod

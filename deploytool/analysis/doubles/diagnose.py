@@ -1,5 +1,6 @@
 """Each image's pairs before and after suppression, counted by cause."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def diagnose(
     tally = _Tally(source, overlap)
     for seen in source.images:
         tally.add(seen)
-    return tally.diagnosis()
+    return replace(tally.diagnosis(), pixel_range=request.pixel_range)
 
 
 def _by_cause(causes: Indices) -> Indices:

@@ -9,6 +9,7 @@ import numpy as np
 
 from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.pairs import Cause
+from deploytool.spec.options import PixelRange
 from deploytool.spec.suppression import Suppression
 
 # What is examined: a raw head's candidates, those inside an export, or boxes that are already final.
@@ -132,6 +133,7 @@ class Diagnosis:
     labels: LabelEvidence | None
     worst_images: tuple[Scene, ...]
     warnings: tuple[str, ...]
+    pixel_range: PixelRange | None = None
 
 
 def histogram(values: Floats) -> Indices:

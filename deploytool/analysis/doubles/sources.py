@@ -15,7 +15,8 @@ from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import ranked_offers
-from deploytool.data.images import ImageFile, find_images, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, default_image_ids
 from deploytool.data.names import read_names
 from deploytool.data.preprocess import Placement
@@ -81,7 +82,7 @@ def from_model(
 ) -> Source:
     if images is None:
         raise InputError(f"'{model}' needs images to run on", hint="--images PATH")
-    files = find_images(images)
+    files = find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files) if labels else None
     (given,) = open_subjects([model], request, files, allow_emulated)
     raw = unsuppressed(given, request)
@@ -140,7 +141,7 @@ def _above(boxes: Detections, spec: Suppression) -> Detections:
 
 def from_results(path: Path, images: PathLike | None, labels: PathLike | None, request: Request) -> Source:
     results = read_results(path)
-    files = None if images is None else find_images(images)
+    files = None if images is None else find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files) if labels else None
     ids = truth.image_ids if truth else default_image_ids(files) if files else distinct(results.image_ids)
     image = places(results.image_ids, ids)
@@ -201,5 +202,5 @@ def _classes(
 
 
 def _unmoved(file: ImageFile) -> Placement:
-    height, width = read_bgr(file.path).shape[:2]
+    height, width = read_bgr(file.path, file.pixel_range).shape[:2]
     return Placement((width, height), (width, height), (0, 0))

@@ -50,7 +50,7 @@ def tune(
     path = Path(output) if output else None
     if path:
         require_suffix(path, "-o", ".toml")
-    files = find_images(images)
+    files = find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files)
     (given,) = open_subjects([model], request, files, allow_emulated=True)
     if not (raw := unsuppressed(given, request)):
