@@ -85,4 +85,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'deploytool' has no attribute '{name}'")
-        return getattr(importlib.import_module(f"deploytool.{_HOMES[name]}"), name)
+        from deploytool.api import guarded
+
+        found = getattr(importlib.import_module(f"deploytool.{_HOMES[name]}"), name)
+        return globals().setdefault(name, found if isinstance(found, type) else guarded(found))

@@ -1,8 +1,9 @@
 """Writing files so that a failure, or a kill, leaves each with its old content or all of the new."""
 
+import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
@@ -10,6 +11,7 @@ from typing import BinaryIO
 
 from deploytool.errors import InputError
 from deploytool.files import real, require_writable
+from deploytool.ownership import add_to_ledgers
 
 
 class Drafts:
@@ -33,6 +35,14 @@ class Drafts:
     def write(self, path: Path, content: bytes) -> None:
         with self.open(path) as file:
             file.write(content)
+
+    def write_listed(self, files: Iterable[tuple[Path, bytes]]) -> None:
+        """Also enters them in their folders' ledgers, by which a later run knows them for its own."""
+        digests = {}
+        for path, content in files:
+            self.write(path, content)
+            digests[path] = hashlib.sha256(content).hexdigest()
+        add_to_ledgers(digests)
 
     @contextmanager
     def open(self, path: Path) -> Iterator[BinaryIO]:

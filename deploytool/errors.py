@@ -1,7 +1,18 @@
 """Errors that are not bugs. Each says what was found and what to do next."""
 
+import errno
 import re
 from functools import partial
+
+PATH_FAULTS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+)
 
 
 class DeploytoolError(Exception):
@@ -44,6 +55,15 @@ def run_failure(problem: str, cause: str, hint: str) -> DeploytoolError:
     ):
         return CannotRunError(problem, cause, hint="free memory, a smaller batch, or another driver")
     return InputError(problem, cause, hint=hint)
+
+
+def as_input_error(error: OSError) -> InputError | None:
+    """None unless the path or the disk is at fault."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return InputError(f"cannot write: {error.strerror}", hint="room for the output and in TMPDIR")
+    if error.filename and error.errno in PATH_FAULTS:
+        return InputError(f"cannot use '{error.filename}': {error.strerror}", hint="check the path")
+    return None
 
 
 def gist(error: BaseException) -> str:

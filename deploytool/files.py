@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -73,6 +73,25 @@ def sha256(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def holds(path: Path, part: bytes) -> bool:
+    with _reading(path) as file:
+        window = b""
+        while part not in window and (block := file.read(1 << 20)):
+            window = window[-len(part) :] + block
+    return part in window
+
+
+def require_valid_path(name: str, path: PathLike) -> None:
+    """That the system can be asked for it at all."""
+    with suppress(UnicodeEncodeError):
+        if b"\0" not in os.fsencode(path):
+            return
+    raise InputError(
+        f"{name} has a NUL or another character that no path can have: {os.fspath(path)!a:.300}",
+        hint="check the path, and its backslashes if it is in quotes",
+    )
+
+
 def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     def identity(path: Path) -> tuple[int, int]:
         status = path.stat()
@@ -84,19 +103,12 @@ def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None
             raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
 
 
-def spare_other_kinds(output: Path, own: str = "") -> None:
+def refuse_model_name(output: Path, own: str = "") -> None:
     """For an output that may have any name. One `output` in a config file reaches every command."""
     suffix = output.suffix.lower()
     if suffix in MODEL_SUFFIXES and suffix != own:
         kind = "another kind of model" if own else "a model, and this is none"
         raise InputError(f"'{output}' is a name for {kind}", hint="another path for -o")
-    if output.is_file() and (suffix in (".yaml", ".yml", ".toml") or _holds_labels(output)):
-        raise InputError(f"writing '{output}' would overwrite labels or settings", hint="another path for -o")
-
-
-def _holds_labels(path: Path) -> bool:
-    with _reading(path) as file:
-        return path.suffix.lower() == ".json" and any(b'"annotations"' in line for line in file)
 
 
 def require_suffix(path: Path, option: str, *suffixes: str) -> None:

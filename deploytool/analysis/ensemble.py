@@ -17,7 +17,8 @@ from deploytool.data.labels import CocoId
 from deploytool.data.results import Result, distinct, places, read_results
 from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_suffix, spare_other_kinds
+from deploytool.files import PathLike, refuse_to_overwrite, require_suffix
+from deploytool.ownership import require_replaceable_results, sealed_json
 from deploytool.spec.options import require_choice
 
 MOST_IN_A_GROUP = 20_000  # the work grows with its square
@@ -73,7 +74,7 @@ def fuse(
     require_choice("scoring", scoring, get_args(Scoring))
     require_suffix(path, "-o", ".json")
     refuse_to_overwrite([path], paths)
-    spare_other_kinds(path)
+    require_replaceable_results(path)
     pool, warnings = _pooled(paths)
     _require_same_ids(pool, paths)
 
@@ -88,7 +89,7 @@ def fuse(
         pool.boxes_xyxy[used], pool.scores[used], groups, pool.models[used], np.array(weights), iou, scoring
     )
     rows = _as_results(pool, *fused)
-    write_atomically(path, to_json(rows))
+    write_atomically(path, sealed_json(to_json(rows)))
     members = (
         Member(each, weight, int((pool.models == model).sum()), int((pool.models[used] == model).sum()))
         for model, (each, weight) in enumerate(zip(paths, weights, strict=True))

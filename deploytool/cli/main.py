@@ -1,6 +1,5 @@
 """The entry point, and the exit statuses that pipelines rely on."""
 
-import errno
 import io
 import os
 import sys
@@ -21,7 +20,7 @@ from deploytool.cli.process import own_process
 from deploytool.cli.record import record
 from deploytool.cli.tune import tune
 from deploytool.cli.verify import verify
-from deploytool.errors import CannotRunError, DeploytoolError, InputError, printable
+from deploytool.errors import CannotRunError, DeploytoolError, InputError, as_input_error, printable
 
 INTERNAL_ERROR, INTERRUPTED = 4, 130
 COMPLETION = "_DEPLOYTOOL_COMPLETE"
@@ -72,23 +71,13 @@ def _explained(error: BaseException) -> tuple[int, str]:
             return error.exit_status, f"error: {error}"
         case KeyboardInterrupt():
             return INTERRUPTED, "interrupted"
-        case BrokenPipeError():
-            return INTERNAL_ERROR, ""
         case MemoryError():
             return (
                 CannotRunError.exit_status,
                 "error: out of memory\n  try: more of it, or a smaller batch or input",
             )
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
-            return (
-                InputError.exit_status,
-                f"error: cannot write: {error.strerror}\n  try: room for the output and in TMPDIR",
-            )
-        case OSError(errno=errno.EACCES | errno.ENAMETOOLONG | errno.ELOOP | errno.EROFS) if error.filename:
-            return (
-                InputError.exit_status,
-                f"error: cannot use '{error.filename}': {error.strerror}\n  try: check the path",
-            )
+        case OSError() if refusal := as_input_error(error):
+            return _explained(refusal)
     return INTERNAL_ERROR, f"{traceback.format_exc()}internal error: this is a bug in deploytool"
 
 

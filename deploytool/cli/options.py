@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from deploytool.cli.config import load_config
+from deploytool.files import require_valid_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -15,6 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 class _NamedPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """An unset variable in a pipeline would otherwise mean the current folder."""
+        require_valid_path(param.opts[-1] if param else "a path", value)
         return self.fail("it is empty", param, ctx) if value == "" else super().convert(value, param, ctx)
 
 

@@ -51,9 +51,13 @@ def predict(
 
     A model without NMS gets the NumPy reference's; --nms none shows its boxes as they are.
     """
-    from deploytool.reports import detections, documents, terminal, text
+    from deploytool.data.images import find_images
+    from deploytool.reports import destination, detections, documents, terminal, text
 
     form = _format(form, output, before)
+    if output:
+        files = find_images(images)
+        paths = destination.checked_paths(output, form, files, [images, *(file.path for file in files)])
     with progress_bar("predicting") as progress:
         found = deploytool.predict(model, images, before=before, progress=progress, **options)
     if found.suppressed_on_host and found.settings.suppression.nms != "none":
@@ -62,6 +66,9 @@ def predict(
         click.echo(printable(f"warning: {warning}"), err=True)
     if output:
         deploytool.save_predictions(found, output, form)
+        if others := destination.left_over(output, form, paths):
+            note = f"{text.counted(len(others), 'file')} of an earlier run, such as '{others[0]}'"
+            click.echo(printable(f"note: '{output}' also holds {note}"), err=True)
     if as_json:
         click.echo(documents.to_json(detections.to_document(found)))
     elif form and not output:
@@ -70,7 +77,7 @@ def predict(
         text.show(terminal.prediction_report(found, per_image=not output))
 
 
-def _format(form: str | None, output: Path | None, before: str | None) -> str | None:
+def _format(form: str | None, output: Path | None, before: str | None) -> Any:
     """Settled before the model runs, which may take minutes."""
     if output and not form:
         if output.suffix.lower() != ".json":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, PathLike, kind_of_file, read_text
+from deploytool.ownership import in_ledgers
 from deploytool.spec.options import PixelRange
 
 SUFFIXES = (
@@ -84,7 +85,10 @@ def _images_among(paths: Iterable[Path]) -> list[Path]:
     found = [each for path in paths for each in (_below(path) if path.is_dir() else [path])]
     if lost := next((each for each in found if not each.suffix and not each.exists()), None):
         raise InputError(f"'{lost}' is a link that leads nowhere", hint="mend or remove it")
-    return [each for each in found if each.suffix.lower() in SUFFIXES + UNREADABLE and not each.is_dir()]
+    images = [each for each in found if each.suffix.lower() in SUFFIXES + UNREADABLE and not each.is_dir()]
+    # What predict drew among the photos is no part of the sample.
+    drawn = in_ledgers(images)
+    return [path for path in images if path not in drawn] or images
 
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -10,7 +10,14 @@ from typing import get_args
 
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
-from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, refuse_to_overwrite, require_writable
+from deploytool.files import (
+    LARGEST_FILE_BYTES,
+    PathLike,
+    read_bytes,
+    real,
+    refuse_to_overwrite,
+    require_writable,
+)
 from deploytool.graph.caps import read_caps
 from deploytool.graph.strip import postprocessing_of, without_postprocessing
 from deploytool.heads.asked import Asked
@@ -18,6 +25,7 @@ from deploytool.heads.probe import choose_shape, photo_like
 from deploytool.heads.survey import NmsState, nms_in_graph, survey
 from deploytool.progress import Progress
 from deploytool.release.check import check_halved, follows_contract
+from deploytool.release.earlier import require_replaceable_engine
 from deploytool.runtimes.engines.compiler import Compiled, compile_engine, require_builder
 from deploytool.runtimes.engines.plan import ENGINE_SUFFIXES, contract_path, is_engine
 from deploytool.runtimes.engines.preparation import Prepared, export_again, head_facts, prepare
@@ -123,11 +131,12 @@ def _check_outputs(source: OnnxModel, engine: Path, cache: Path | None) -> None:
             f"'{engine}' is not named as an engine", hint=f"-o with {', '.join(ENGINE_SUFFIXES)}"
         )
     outputs = [engine, contract_path(engine), *([cache] if cache else [])]
-    if len({path.resolve() for path in outputs}) < len(outputs):
+    if len({real(path) for path in outputs}) < len(outputs):
         raise InputError("--timing-cache names the engine or its contract", hint="a file of its own")
     refuse_to_overwrite(outputs, source.files)
     for path in outputs:
         require_writable(path)
+    require_replaceable_engine(engine)
 
 
 def _check_changes(source: OnnxModel, prepared: Prepared, profile: Profile) -> None:

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import CheckFailedError, InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256, spare_other_kinds
+from deploytool.files import PathLike, refuse_model_name, refuse_to_overwrite, sha256
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
@@ -29,7 +29,9 @@ from deploytool.heads.probe import InputShape, choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
+from deploytool.ownership import sealed
 from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
+from deploytool.release.earlier import require_replaceable_model
 from deploytool.release.form import Form, doubts_of_consumers
 from deploytool.release.free_axes import Faults, try_free_axes, with_faulty_axes_fixed
 from deploytool.release.recovery import Recovered, Removal, recover_head
@@ -190,8 +192,8 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
         )
     (source,) = open_models([model], request)
     refuse_to_overwrite([path], [*source.files, *source.imported, *names_files(request.names)])
-    spare_other_kinds(path, own=".onnx")
-    require_writable(path)
+    refuse_model_name(path, own=".onnx")
+    require_replaceable_model(path)
     _refuse_large(source)
     return source
 
@@ -227,7 +229,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     with Drafts() as drafts:
         data = save_onnx(spliced.model, path, drafts)
         if form.triton_config:
-            drafts.write(form.triton_config, triton_config(inputs, outputs, contract).encode())
+            drafts.write(form.triton_config, sealed(triton_config(inputs, outputs, contract).encode()))
 
     return Export(
         source=source.label,

@@ -11,6 +11,7 @@ from deploytool.graph.opset import opset_of
 from deploytool.graph.save import save_onnx
 from deploytool.heads.probe import InputShape
 from deploytool.heads.recognise import Reading
+from deploytool.release.earlier import STRIPPED_KEY
 from deploytool.release.recovery import Recovered, Removal
 from deploytool.release.written import Written
 from deploytool.spec.frozen import flag
@@ -46,7 +47,7 @@ def write_raw_head(
     # The contract goes, and may have been all that held the names and the image size.
     names = None if settings.origins.get("names") == "metadata" else settings.names
     notes = as_notes(names, shape.size if shape.origin in ("given", "contract") else None)
-    onnx.helper.set_model_props(model.proto, {**model.metadata, **notes})
+    onnx.helper.set_model_props(model.proto, {**model.metadata, **notes, STRIPPED_KEY: "true"})
     opset = opset_of(model.proto)
     with Drafts() as drafts:
         data = save_onnx(model.proto, path, drafts)

@@ -6,7 +6,8 @@ from pathlib import Path
 from google.protobuf.text_encoding import CEscape
 
 from deploytool.errors import InputError
-from deploytool.files import require_writable
+from deploytool.files import real
+from deploytool.ownership import is_sealed, require_replaceable
 from deploytool.spec.contract import Contract
 from deploytool.spec.engine import USUAL_LARGEST_BATCH
 from deploytool.spec.tensors import TensorInfo
@@ -14,9 +15,9 @@ from deploytool.spec.tensors import TensorInfo
 
 def require_config_path(path: Path, model: Path) -> None:
     """No input has that suffix, so none can be overwritten."""
-    if path.resolve().suffix != ".pbtxt" or path.resolve() == model.resolve():
+    if real(path).suffix != ".pbtxt" or real(path) == real(model):
         raise InputError(f"'{path}' is no name for --triton-config", hint="FOLDER/config.pbtxt")
-    require_writable(path)
+    require_replaceable(path, "an unedited config that export wrote", is_sealed)
 
 
 def triton_config(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], contract: Contract) -> str:

@@ -1,46 +1,40 @@
 """Predictions as COCO JSON, YOLO text or pictures."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from deploytool.analysis.prediction import ImagePrediction, Predictions
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import outlines
-from deploytool.drafts import Drafts, write_atomically
-from deploytool.errors import InputError
-from deploytool.files import PathLike, read_text, refuse_to_overwrite, spare_other_kinds
+from deploytool.drafts import Drafts
+from deploytool.files import PathLike
+from deploytool.ownership import sealed_json
+from deploytool.reports.destination import Format, checked_paths
 from deploytool.reports.pictures import picture
 from deploytool.spec.options import require_choice
 
-Format = Literal["coco", "yolo", "images"]
-
 
 def save_predictions(predictions: Predictions, output: PathLike, format: Format = "coco") -> None:
-    """`coco` writes one file. `yolo` and `images` write a file per image into a folder."""
+    """`coco` writes one file. `yolo` and `images` write a file per image into a folder.
+
+    It replaces only its own earlier output, and otherwise writes nothing.
+    """
     require_choice("format", format, get_args(Format))
-    root, inputs = Path(output), predictions.inputs
-    if format == "coco":
-        refuse_to_overwrite([root], inputs)
-        spare_other_kinds(root)
-        write_atomically(root, to_coco(predictions).encode())
-        return
-    paths = [
-        root / Path(image.file.name).with_suffix(".txt" if format == "yolo" else ".png")
-        for image in predictions.images
-    ]
-    refuse_to_overwrite(paths, inputs)
-    _refuse_collisions(paths, predictions)
-    (_spare_labels if format == "yolo" else _spare_photos)(paths, predictions)
+    images = predictions.images
+    paths = checked_paths(Path(output), format, [image.file for image in images], predictions.inputs)
     with Drafts() as drafts:
-        for path, image in zip(paths, predictions.images, strict=True):
-            drafts.write(
-                path, _yolo(image).encode() if format == "yolo" else picture(image, predictions.class_name)
+        if format == "coco":
+            drafts.write(paths[0], sealed_json(to_coco(predictions).encode()))
+        else:
+            contents = (
+                _yolo(image).encode() if format == "yolo" else picture(image, predictions.class_name)
+                for image in images
             )
+            drafts.write_listed(zip(paths, contents, strict=True))
 
 
 def to_coco(predictions: Predictions) -> str:
@@ -149,30 +143,3 @@ def _yolo_shape(image: ImagePrediction, row: int) -> list[float]:
         )
     points = found.extras["keypoints"][0] if "keypoints" in found.extras else np.empty((0, 2))
     return [*(low + high) / 2, *high - low, *(points / [*picture, 1][: points.shape[1]]).ravel()]
-
-
-def _refuse_collisions(paths: list[Path], predictions: Predictions) -> None:
-    owners: dict[Path, str] = {}
-    for path, image in zip(paths, predictions.images, strict=True):
-        if owners.setdefault(path, image.file.name) != image.file.name:
-            raise InputError(
-                f"'{owners[path]}' and '{image.file.name}' would both be written to '{path}'",
-                hint="rename one of them",
-            )
-
-
-def _spare_labels(paths: list[Path], predictions: Predictions) -> None:
-    """A row of ours has a score, so one value more than a label's, however long its outline is."""
-    for path, image in zip(paths, predictions.images, strict=True):
-        row = read_text(path, may_be_empty=True).strip().partition("\n")[0] if path.is_file() else ""
-        keypoints = image.detections.extras.get("keypoints", np.empty((0, 0)))
-        if row and (len(row.split()) == 5 or (len(row.split()) - math.prod(keypoints.shape[1:])) % 2):
-            raise InputError(f"'{path}' holds labels, not predictions", hint="another folder for -o")
-
-
-def _spare_photos(paths: list[Path], predictions: Predictions) -> None:
-    folders = {image.file.path.parent.resolve() for image in predictions.images}
-    if taken := next((path for path in paths if path.exists() and path.parent.resolve() in folders), None):
-        raise InputError(
-            f"writing '{taken}' would overwrite a file among the images", hint="another folder for -o"
-        )

@@ -1,20 +1,30 @@
 """Writing the reports of `verify`, `diagnose` and `tune` to files."""
 
+import re
 from pathlib import Path
 
 from deploytool.analysis.doubles.results import Diagnosis
 from deploytool.analysis.tuning.results import Tuning
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, require_suffix
+from deploytool.files import PathLike, read_start, require_suffix
+from deploytool.ownership import require_replaceable
 from deploytool.parity.results import Verdict
 
 # No input has one of these, so a report cannot overwrite an input.
 SUFFIXES = {"html": (".html", ".htm"), "junit": (".xml",), "markdown": (".md",)}
+STARTS = {
+    "html": rb"(?s)<!DOCTYPE html>.*<title>(\w+: )?deploytool (verify|diagnose|tune)",
+    "junit": rb'<testsuites name="deploytool verify"',
+    "markdown": rb"## (PASS|FAIL): .*\s+- reference: ",
+}
 
 
 def require_report_path(form: str, path: Path) -> None:
     require_suffix(path, f"--{form}", *SUFFIXES[form])
+    require_replaceable(
+        path, "a report of deploytool's", lambda path: bool(re.match(STARTS[form], read_start(path)))
+    )
 
 
 def save_reports(

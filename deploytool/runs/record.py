@@ -16,8 +16,9 @@ from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_other_kinds
+from deploytool.files import PathLike, refuse_model_name, refuse_to_overwrite, sha256
 from deploytool.heads.settings import settle
+from deploytool.ownership import require_replaceable
 from deploytool.progress import Progress
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
@@ -62,7 +63,8 @@ def record(
     refuse_to_overwrite(
         [path], [*subject.files, Path(images), *(file.path for file in files), *names_files(request.names)]
     )
-    spare_other_kinds(path)
+    refuse_model_name(path)
+    require_replaceable(path, "a recording", is_recording)
     facts = subject.facts
     contract = facts.contract
     settings = settle(

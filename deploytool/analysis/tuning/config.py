@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from deploytool.data.names import spelled
 from deploytool.drafts import write_atomically
 from deploytool.heads.settings import Settings
+from deploytool.ownership import sealed
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import Suppression
 
@@ -40,4 +41,4 @@ def write_config(path: Path, options: Mapping[str, Any]) -> None:
     values = {name.replace("_", "-"): value for name, value in options.items()}
     if "weights" in values:
         values["weights"] = os.path.relpath(Path(values["weights"]).resolve(), path.parent.resolve())
-    write_atomically(path, tomli_w.dumps(values).encode())
+    write_atomically(path, sealed(tomli_w.dumps(values).encode()))

@@ -19,6 +19,7 @@ from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 from deploytool.files import PathLike, require_suffix
+from deploytool.ownership import is_sealed, require_replaceable
 from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.spec.head import Head
@@ -50,6 +51,7 @@ def tune(
     path = Path(output) if output else None
     if path:
         require_suffix(path, "-o", ".toml")
+        require_replaceable(path, "an unedited config that tune wrote", is_sealed)
     files = find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files)
     (given,) = open_subjects([model], request, files, allow_emulated=True)
