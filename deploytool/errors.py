@@ -73,6 +73,15 @@ def gist(error: BaseException) -> str:
     return lines[-1 if "Traceback" in str(error) else 0][:400]
 
 
+def storable(text: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, which JSON, TOML and ONNX cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def from_storable(text: str) -> str:
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda escape: chr(int(escape[1], 16)), text)
+
+
 def printable(text: str) -> str:
     """Escapes control characters, with which a name in a file could rewrite the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

@@ -124,6 +124,8 @@ def real(path: Path) -> Path:
 
 
 def require_writable(path: Path) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # `exists` would hide a link that leads in a circle
     if path.exists() and not path.is_file():
         raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
     folder = next(parent for parent in real(path).parents if parent.exists())

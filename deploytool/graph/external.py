@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx
 
-from deploytool.errors import InputError
+from deploytool.errors import InputError, from_storable, storable
 from deploytool.files import real
 
 ONE_FILE_BYTES = 2_000_000_000  # protobuf holds little more
@@ -38,7 +38,7 @@ def outside(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 def place_of(tensor: onnx.TensorProto) -> Place:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    return Place(Path(entries["location"]), int(entries["offset"]), int(entries["length"]))
+    return Place(Path(from_storable(entries["location"])), int(entries["offset"]), int(entries["length"]))
 
 
 def point(tensor: onnx.TensorProto, place: Place) -> None:
@@ -46,7 +46,7 @@ def point(tensor: onnx.TensorProto, place: Place) -> None:
     tensor.ClearField("external_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in zip(("location", "offset", "length"), place, strict=True):
-        tensor.external_data.add(key=key, value=str(value))
+        tensor.external_data.add(key=key, value=storable(str(value)))
 
 
 def take_in(tensor: onnx.TensorProto) -> None:

@@ -32,7 +32,9 @@ def _save_data(model: onnx.ModelProto, path: Path, drafts: Drafts) -> Path:
     for place in places:
         digest.update(place.length.to_bytes(8, "little"))
         digest.update(place.read())
-    data = path.resolve().with_name(f"{path.stem}.{digest.hexdigest()[:16]}.data")
+    data = path.resolve().with_name(
+        f"{path.stem.encode(errors='ignore').decode()}.{digest.hexdigest()[:16]}.data"
+    )
     with drafts.open(data) as file:
         offsets = {place: append_aligned(file, place.read()) for place in places}
     for tensor in tensors:

@@ -15,7 +15,7 @@ from deploytool.data.batches import Batch, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
-from deploytool.errors import InputError
+from deploytool.errors import InputError, storable
 from deploytool.files import PathLike, refuse_model_name, refuse_to_overwrite, sha256
 from deploytool.heads.settings import settle
 from deploytool.ownership import require_replaceable
@@ -96,11 +96,6 @@ def record(
     )
 
 
-def _storable(name: str) -> str:
-    """A file's name need not be UTF-8, but JSON must."""
-    return name.encode(errors="backslashreplace").decode()
-
-
 class _Writer:
     def __init__(self, archive: zipfile.ZipFile, subject: Subject, spec: Suppression) -> None:
         self._archive, self._subject, self._spec = archive, subject, spec
@@ -115,7 +110,7 @@ class _Writer:
             file, picture = batch.files[index], batch.placements[index].picture
             self._images.append(
                 StoredImage(
-                    name=_storable(file.name),
+                    name=storable(file.name),
                     file_sha256=sha256([file.path]),
                     tensor_sha256=batch.digests[index],
                     picture=picture,
@@ -132,9 +127,9 @@ class _Writer:
         sizes = subject.at_other_sizes(image, probed_corner(output, subject.facts.input_size))
         folder = path.resolve().parent
         return Manifest(
-            model=subject.facts,
+            model=subject.facts.model_copy(update={"label": storable(subject.facts.label)}),
             source_files={
-                _storable(Path(os.path.relpath(file.absolute(), folder)).as_posix()): sha256([file])
+                storable(Path(os.path.relpath(file.absolute(), folder)).as_posix()): sha256([file])
                 for file in subject.files
                 if file.absolute().drive == folder.drive
             },
@@ -142,7 +137,9 @@ class _Writer:
             pixel_range=pixel_range,
             score_floor=self._floor,
             makers_suppression=self._spec if any(each.output.makers_table for each in self._images) else None,
-            objections=() if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output)),
+            objections=()
+            if isinstance(output, FinalBoxes | Crash)
+            else tuple(map(storable, subject.objections(output))),
             images=tuple(self._images),
             blank=self._store(subject.on_blank(preprocess))[0],
             probed_tensor=image.digests[0],
@@ -159,7 +156,7 @@ class _Writer:
 
     def _store(self, output: Output) -> tuple[Stored, int]:
         if isinstance(output, Crash):
-            return Stored(crash=output.message), 0
+            return Stored(crash=storable(output.message)), 0
         if isinstance(output, FinalBoxes):
             stored = self._with_arrays(output.detections, output.prototypes)
             known = {"capacity": output.capacity, "defects": output.layout_defects}

@@ -15,7 +15,7 @@ from deploytool.boxes.outputs import FinalBoxes
 from deploytool.data.batches import Batch
 from deploytool.data.images import ImageFile
 from deploytool.data.preprocess import place
-from deploytool.errors import InputError, gist
+from deploytool.errors import InputError, from_storable, gist
 from deploytool.files import sha256
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored
 from deploytool.runs.subject import BatchOutputs, Crash, HeadOutput, Output, Placed, Subject
@@ -71,7 +71,7 @@ class Recording(Subject):
         """On another machine the model is absent, and cannot be checked."""
         self.is_current = bool(self.manifest.source_files)
         for name, digest in self.manifest.source_files.items():
-            file = self.files[0].resolve().parent / name
+            file = self.files[0].resolve().parent / from_storable(name)
             self.is_current &= file.is_file()
             if file.is_file() and sha256([file]) != digest:
                 raise InputError(f"'{self.label}' is stale: '{name}' has changed since", hint=RECORD_AGAIN)

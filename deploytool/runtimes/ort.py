@@ -168,7 +168,9 @@ def open_onnx_file(source: Source) -> OnnxModel:
 def _serialised(proto: onnx.ModelProto, options: onnxruntime.SessionOptions) -> bytes:
     content, folder = for_a_runtime(proto)
     if folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", bytes(folder)
+        )
     return content
 
 

@@ -1,6 +1,7 @@
 """What the user asked for. The keyword arguments of the API are the flags of the CLI."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import Field, PositiveFloat, ValidationError, field_validator
 from typing_extensions import TypedDict
 
-from deploytool.errors import InputError
+from deploytool.errors import InputError, storable
 from deploytool.files import PathLike
 from deploytool.spec.contract import Side
 from deploytool.spec.frozen import Frozen, complaint, flag
@@ -85,6 +86,14 @@ class Request(Frozen):
         if not all(levels) or any(len(level) % 2 for level in levels):
             raise ValueError("should be pairs of width and height")
         return levels
+
+    @field_validator("names")
+    @classmethod
+    def _text_or_a_file(cls, names: Any) -> Any:
+        text = "".join(names) if isinstance(names, tuple) else names
+        if isinstance(text, str) and storable(text) != text and not os.path.isfile(text):  # noqa: PTH113
+            raise ValueError("should be UTF-8 text, or a file")
+        return names
 
     @field_validator("pixel_range", mode="wrap")
     @classmethod

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from deploytool.data.names import spelled
 from deploytool.drafts import write_atomically
+from deploytool.errors import InputError, storable
 from deploytool.heads.settings import Settings
 from deploytool.ownership import sealed
 from deploytool.spec.options import Request
@@ -41,4 +42,6 @@ def write_config(path: Path, options: Mapping[str, Any]) -> None:
     values = {name.replace("_", "-"): value for name, value in options.items()}
     if "weights" in values:
         values["weights"] = os.path.relpath(Path(values["weights"]).resolve(), path.parent.resolve())
+        if storable(values["weights"]) != values["weights"]:
+            raise InputError(f"TOML cannot hold the path '{values['weights']}'", hint="a name in UTF-8")
     write_atomically(path, sealed(tomli_w.dumps(values).encode()))
