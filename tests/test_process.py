@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import deploytool
+from deploytool.ownership import sealed
 from tests.builders import contract_of, edited, parsed, with_metadata
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they rely on Linux's signals and limits")
@@ -33,7 +34,7 @@ def finished(*arguments, **options):
 @pytest.fixture
 def release(tmp_path):
     """Flags that write two files over earlier ones, which must survive."""
-    earlier = {"out.onnx": b"earlier", "config.pbtxt": b"its config"}
+    earlier = {"out.onnx": b"earlier", "config.pbtxt": sealed(b"# its config\n")}
     for name, content in earlier.items():
         (tmp_path / name).write_bytes(content)
     yield ["-o", tmp_path / "out.onnx", "--triton-config", tmp_path / "config.pbtxt", "--no-optimize"]

@@ -26,6 +26,7 @@ VALUES_AT_ONCE = 2**20
 # In grey levels of 256. Of 206 photos, the narrowest spans 135, and the middle 80% of its pixels 19.
 NARROW_SPAN, NARROW_MIDDLE = 65, 16
 STRAY_SHARE = 0.001
+OVERLAY_SHARE = 0.03  # of a frame, for a time stamp or a camera's rows of telemetry
 
 Samples = NDArray[Any]  # [H,W,3], of any type
 
@@ -109,14 +110,15 @@ def _loses_contrast(samples: Samples, depth: Depth) -> bool:
         return False
     pixels = _scaled(samples, (0, depth.white or FULL_RANGE[1]))
     # Hot pixels, saturated areas and borders without data say nothing of the range.
-    counts = sum(np.bincount(row.ravel(), minlength=256) for row in cv2.medianBlur(pixels, 3))
-    below = np.cumsum(np.asarray(counts)[1:-1])
+    counts = np.sum([np.bincount(row.ravel(), minlength=256) for row in cv2.medianBlur(pixels, 3)], axis=0)
+    below = np.cumsum(counts[1:-1])
     shares = np.array([STRAY_SHARE, 0.1, 0.9, 1 - STRAY_SHARE])
     darkest, low, high, brightest = 1 + np.searchsorted(below, shares * below[-1])
-    lacks_top_bit = depth.white is None and brightest < 128
+    fits_14_bits = counts[:64].sum() > (1 - OVERLAY_SHARE) * counts[:-1].sum()
+    has_spare_bits = depth.white is None and (brightest < 128 or fits_14_bits)
     # In a thermal frame, one hot object can span the range and leave the rest flat.
     mostly_flat = high - low < NARROW_MIDDLE and (samples == samples[..., :1]).all()
-    return bool(lacks_top_bit or brightest - darkest < NARROW_SPAN or mostly_flat)
+    return bool(has_spare_bits or brightest - darkest < NARROW_SPAN or mostly_flat)
 
 
 def _is_widened(samples: Samples, depth: Depth) -> bool:
