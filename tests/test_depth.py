@@ -112,6 +112,11 @@ def test_a_stated_window(colour, grey, tmp_path, kind, low, high):
         np.testing.assert_array_equal(read_bgr(path, (low, high)), as_bgr(clean))
 
 
+def test_floats_with_alpha(colour, grey, tmp_path):
+    path = saved(tmp_path / "a.tif", np.dstack([colour, grey]) / np.float32(255))
+    np.testing.assert_array_equal(read_bgr(path, (0, 1)), colour)
+
+
 def test_values_beyond_the_range(tmp_path):
     path = saved(tmp_path / "a.tif", np.array([[np.nan, -np.inf, -1, 0.5, 2, np.inf]], np.float32))
     assert read_bgr(path, (0, 1))[0, :, 0].tolist() == [0, 0, 0, 128, 255, 255]

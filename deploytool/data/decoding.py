@@ -11,7 +11,7 @@ import imagesize
 import numpy as np
 from numpy.typing import NDArray
 
-from deploytool.data.depth import Depth, depth_of
+from deploytool.data.depth import TIFF, Depth, depth_of
 from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, read_bytes
@@ -20,8 +20,12 @@ from deploytool.spec.options import PixelRange
 
 MOST_PIXELS = 2**28
 FULL_RANGE = (0, 65535)
-# The second is for grey 32-bit values, of which OpenCV makes no colour image.
-AT_OWN_DEPTH = (cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
+# Of a 32-bit TIFF, OpenCV reads grey only in the second mode, and alpha only in the third.
+AT_OWN_DEPTH = (
+    cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH,
+    cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH,
+    cv2.IMREAD_UNCHANGED,
+)
 VALUES_AT_ONCE = 2**20
 # In grey levels of 256. Of 206 photos, the narrowest spans 135, and the middle 80% of its pixels 19.
 NARROW_SPAN, NARROW_MIDDLE = 65, 16
@@ -35,7 +39,8 @@ def read_bgr(path: Path, pixel_range: PixelRange | None = None) -> Pixels:
     """[H,W,3], turned as its EXIF tag says. The range applies to an image of more than 8 bits."""
     content = read_bytes(path, LARGEST_FILE_BYTES)
     _refuse_large(path, content)
-    samples, depth = _decoded(path, content, *AT_OWN_DEPTH), depth_of(content)
+    modes = AT_OWN_DEPTH if content.startswith(TIFF) else AT_OWN_DEPTH[:1]
+    samples, depth = _decoded(path, content, *modes), depth_of(content)
     if samples.dtype == np.uint8 and not depth.only_high_bytes:
         return _scaled(samples, (0, depth.white)) if depth.white else samples
     if depth.only_high_bytes:
@@ -77,7 +82,8 @@ def _decoded(path: Path, content: bytes, *modes: int) -> Samples:
     for mode in modes:
         with suppress(cv2.error):
             if (samples := cv2.imdecode(np.frombuffer(content, np.uint8), mode)) is not None:
-                return samples if samples.ndim == 3 else np.repeat(samples[..., None], 3, axis=2)
+                channels = np.atleast_3d(samples)
+                return channels[..., :3] if channels.shape[2] > 2 else channels[..., [0, 0, 0]].copy()
     kind = kind_of(content)
     if kind in IMAGES.values():
         raise InputError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 BITS_PER_SAMPLE, PHOTOMETRIC, SAMPLES_PER_PIXEL, MAX_SAMPLE_VALUE, PLANAR = 258, 262, 277, 281, 284
 WHITE_IS_ZERO, SEPARATE_PLANES = 0, 2
+TIFF = (b"II", b"MM")
 TIFF_INTEGERS = {1: "B", 3: "H", 4: "I"}
 NETPBM = re.compile(rb"P(?P<form>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<last>\d{1,9})(?!\d)){3}")
 JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")  # the file, and the codestream within it
@@ -23,7 +24,7 @@ class Depth:
 
 def depth_of(content: bytes) -> Depth:
     with suppress(struct.error, IndexError, ValueError, OverflowError):
-        if content.startswith((b"II", b"MM")):
+        if content.startswith(TIFF):
             return _of_tiff(_tiff_tags(content))
         if content.startswith(JPEG_2000):
             return _up_to(2 ** (content[content.index(JPEG_2000[1]) + PRECISION_AT] % 128 + 1) - 1)
