@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from pydantic import ValidationError
 
 from deploytool.data.documents import kind_of_text, wrong_kind
-from deploytool.data.images import SUFFIXES, ImageFile, _below
+from deploytool.data.images import SUFFIXES, ImageFile, entries_below
 from deploytool.data.labels import (
     Annotation,
     Category,
@@ -77,7 +77,7 @@ class _Document:
 def xml_files(path: Path) -> list[Path]:
     """Returns the XML files in a folder and below it, or the one that is given."""
     return sorted(
-        file for file in (_below(path) if path.is_dir() else [path]) if file.suffix.lower() == ".xml"
+        file for file in (entries_below(path) if path.is_dir() else [path]) if file.suffix.lower() == ".xml"
     )
 
 

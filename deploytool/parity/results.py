@@ -9,6 +9,7 @@ from deploytool.boxes.caps import CapsReached
 from deploytool.compare.reasons import Reason
 from deploytool.heads.settings import Settings
 from deploytool.runtimes.catalogue import Runtime
+from deploytool.spec.options import PixelRange
 from deploytool.spec.tensors import Precision
 from deploytool.spec.tolerances import Tolerances
 
@@ -186,3 +187,4 @@ class Verdict:
     input_size: tuple[int, int]
     reference: Run
     comparisons: tuple[Comparison, ...]
+    pixel_range: PixelRange | None = None
