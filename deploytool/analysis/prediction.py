@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
 from deploytool.boxes.caps import CapsReached
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.outputs import FinalBoxes
+from deploytool.boxes.outputs import WRONG_COUNT, FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, Labels, default_image_ids
@@ -198,7 +198,8 @@ def _refuse_baked_settings(
 
 
 def require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:
-    defects = result.detections.defects()
+    # Rows out of order and dirty padding cost no box, but a wrong count does.
+    defects = [WRONG_COUNT] * (WRONG_COUNT in result.layout_defects) + result.detections.defects()
     if classes and (result.detections.classes >= len(classes)).any():
         defects.append(f"a class beyond the {len(classes)} that are named")
     if defects:

@@ -18,6 +18,7 @@ Outputs = Mapping[str, NDArray[Any]]
 OUR_FLAT_ORDER = "box, score, class"
 FLAT_ORDERS = {OUR_FLAT_ORDER: (1, 5, 6), "box, class, score": (1, 6, 5), "class, score, box": (3, 2, 1)}
 SAMPLED_SIDE = 16
+WRONG_COUNT = "a num_dets that is not a number of rows"
 CAP_OUTPUTS: dict[Cap, str] = {cap: f"deploytool/scores_at_{cap}" for cap in get_args(Cap)}
 
 
@@ -91,7 +92,7 @@ def _counted(count: NDArray[Any], columns: Sequence[NDArray[Any]], extras: dict[
     padded = replace(_detections(*columns), extras=extras)
     valid = int(count.item()) if 0 <= count.item() <= len(padded) else 0
     checks = {
-        "a num_dets that is not a number of rows": valid == count.item(),
+        WRONG_COUNT: valid == count.item(),
         "padding that is not zero": not any(each[valid:].any() for each in (*columns, *extras.values())),
         "scores that are not in falling order": not (np.diff(padded.scores[:valid]) > 0).any(),
     }

@@ -11,7 +11,7 @@ from deploytool.compare.judging import Judge, Judgement
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch
 from deploytool.parity.claims import Claims
-from deploytool.parity.results import Finding
+from deploytool.parity.results import Cause, Counts, Finding
 from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 
 
@@ -22,7 +22,7 @@ class CapTally:
         # A limit is a cap that nobody chose. One that the command states is accepted.
         self.limit = None if judge.spec.max_candidates else self._spec.max_candidates
         self.reached = CapsReached()
-        self.lost_boxes = self._images_with_losses = 0
+        self._lost_boxes = self._images_with_losses = 0
 
     def add(
         self,
@@ -43,13 +43,26 @@ class CapTally:
             self._count_losses(anchors or self._head_of_reference(image), judged, self.limit)
 
     def findings(self) -> Iterator[Finding]:
-        if self.lost_boxes and self._contract:
-            yield Finding(
-                "candidate-limit",
+        if self._lost_boxes and self._contract:
+            message = (
                 f"--target {self._contract.target} suppresses only the best {self.limit} candidates, "
-                f"which cost {self.lost_boxes} boxes on {self._images_with_losses} images",
-                f"--target onnxruntime, a higher --conf, or --max-candidates {self.limit} to accept that",
+                f"which cost {self._lost_boxes} boxes on {self._images_with_losses} images"
             )
+            yield Finding("candidate-limit", message, self._hint)
+
+    def causes(self, counts: Counts) -> list[Cause]:
+        """Returns the limit as the cause, if it accounts for every box that differs."""
+        if not self._lost_boxes or counts.missing > self._lost_boxes or counts.extra or counts.changed:
+            return []
+        return [
+            Cause(
+                "max-candidates", f"only its best {self.limit} candidates enter NMS", self._hint, self.limit
+            )
+        ]
+
+    @property
+    def _hint(self) -> str:
+        return f"--target onnxruntime, a higher --conf, or --max-candidates {self.limit} to accept the loss"
 
     def _count_losses(self, anchors: Anchors | None, judged: Judgement, limit: int) -> None:
         if anchors is None:
@@ -58,7 +71,7 @@ class CapTally:
         beyond = kept[rows >= limit]
         # Rounding may have ranked one of them within the limit.
         lost = len(beyond) - len(match(beyond, judged.actual, self._judge.tolerances).iou)
-        self.lost_boxes += lost
+        self._lost_boxes += lost
         self._images_with_losses += bool(lost)
 
     def _head_of_reference(self, image: Batch) -> Anchors | None:

@@ -1,7 +1,7 @@
 """One candidate's trial, from its claims to its verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
@@ -228,12 +228,10 @@ class Trial:
         if not self._crash and not any(cause.code in ("batch-position", "one-path") for cause in causes):
             cases = self._sample.cases() if differences else []
             stages = fault_in(self._sample.differing() if differences else [], halves, judge, preprocess)
-            limit = {"max_candidates": self._caps.limit} if self._caps.limit and self._caps.lost_boxes else {}
-            claims = replace(self.claims, low_caps={**limit, **self.claims.low_caps})
             evidence = Evidence(
-                claims, reference.facts, self.candidate.facts, judge, cases, self.tally, stages, halves
+                self.claims, reference.facts, self.candidate.facts, judge, cases, self.tally, stages, halves
             )
-            causes = [*likely_causes(evidence), *causes]
+            causes = [*(self._caps.causes(self.tally.counts) or likely_causes(evidence)), *causes]
         causes += list(malformations(self._defects, causes))
         return _Examination([*on_inputs, *halves.outcomes], findings, causes, stages, halves.heads)
 
