@@ -47,7 +47,7 @@ FORMAT_2 = """{
     "outputs": "packed",
     "embedded_input": "bgr"
 }"""
-
+FORMAT_3 = FORMAT_1.replace('"format_version": 1', '"format_version": 3').replace("900", "null")
 
 ENGINE_FORMAT_1 = """{
     "format_version": 1,
@@ -73,9 +73,14 @@ def holds(opened, stored):
     return opened == stored
 
 
-@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2, FORMAT_3], ids=["1", "2", "3"])
 def test_each_format_opens_whole(stored):
     assert holds(read_contract({METADATA_KEY: stored}, "m.onnx").model_dump(mode="json"), json.loads(stored))
+
+
+def test_earlier_formats_keep_their_cap_on_candidates():
+    contracts = [read_contract({METADATA_KEY: stored}, "m.onnx") for stored in (FORMAT_1, FORMAT_2, FORMAT_3)]
+    assert [contract.suppression.max_candidates for contract in contracts] == [900, 3840, None]
 
 
 def test_format_1_means_what_it_did():

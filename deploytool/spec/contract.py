@@ -11,7 +11,7 @@ from deploytool.files import LARGEST_TEXT_BYTES
 from deploytool.spec.frozen import Frozen, complaint
 from deploytool.spec.head import Head
 from deploytool.spec.preprocess import ChannelOrder, Preprocess
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT, Suppression
 from deploytool.spec.targets import Target, as_run_on
 from deploytool.spec.tensors import OutputForm
 
@@ -71,6 +71,8 @@ def read_versioned(
         # In format 1, a top-left resize truncated the sides.
         if version == 1 and "preprocess" in document and document["preprocess"]["resize"] == "top-left":
             document["preprocess"]["truncate"] = True
+        if version < 3 and "suppression" in document:
+            document["suppression"] = {"max_candidates": TENSORRT_TOPK_LIMIT, **document["suppression"]}
         return kind.model_validate(document)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = " ".join(complaint(error)) if isinstance(error, ValidationError) else repr(error)

@@ -1,4 +1,4 @@
-"""The memory that post-processing adds, at a batch of 8 with 3840 candidates each. Linux only."""
+"""The memory that post-processing adds, at a batch of 8 with 8400 candidates each. Linux only."""
 
 import re
 from concurrent.futures import ProcessPoolExecutor
