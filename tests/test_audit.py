@@ -8,7 +8,7 @@ import pytest
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
 
 import deploytool
-from deploytool.analysis.audit import CODES, audit
+from deploytool.audit.rules import CODES, audit
 from deploytool.heads.survey import nms_in_graph
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.targets import Target
@@ -115,6 +115,24 @@ def test_a_rule_finds_its_fault_and_spares_the_twin(code, phrase, faulty, twin):
     assert phrase in finding.message
     assert finding.location in {name for node in faulty.graph.node for name in node.output}
     assert code not in findings(twin)
+
+
+@pytest.mark.parametrize("limits", [", i50, iou", ", i50, iou, zero"])
+@pytest.mark.parametrize(
+    ("compared", "is_score"),
+    [
+        ("value = ReduceMin <axes = [2]> (size)", False),
+        ("w = Slice(rows, i2, i3, i2)  h = Slice(rows, i3, i4, i2)  value = Mul(w, h)", False),
+        ("a = Slice(corners, i0, i1, i2)  b = Slice(corners, i2, i3, i2)  value = Sub(b, a)", False),
+        ("value = ReduceMax <axes = [2]> (scores)", True),
+        ("value = Slice(rows, i4, i5, i2)", True),
+        ("side = ReduceMin <axes = [2]> (size)  value = Mul(side, scores)", True),
+    ],
+)
+def test_a_filter_on_size_is_no_score_threshold(compared, is_score, limits):
+    masked = f"{compared}  passed = Greater(value, half)  on = Cast <to = 1> (passed)  left = Mul(scores, on)"
+    model = tail(f"{masked} {per_class(limits=limits).replace('(scores)', '(left)')}", zero=0.0)
+    assert ("no-score-threshold" in findings(model)) != is_score
 
 
 def test_a_sound_foreign_nms_only_lacks_a_contract():

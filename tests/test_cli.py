@@ -111,6 +111,16 @@ def test_the_demo(tmp_path):
     assert os.path.getsize(done.stdout.split("Before and after: ")[1].strip()) > 10_000  # noqa: PTH202
 
 
+def test_only_its_own_table_sets_the_precision_of_verify(cli, raw, exported, scenes, tmp_path):
+    def precision(text):
+        (tmp_path / "c.toml").write_text(text)
+        outcome = cli("verify", raw, exported, "--images", scenes, "--config", tmp_path / "c.toml", "--json")
+        return outcome.json["comparisons"][0]["precision"]
+
+    assert precision('precision = "fp16"') == "fp32"
+    assert precision('precision = "fp16"\n[verify]\nprecision = "int8"') == "int8"
+
+
 def test_the_config_is_not_overwritten(cli, raw, scenes, tmp_path):
     config = tmp_path / "c.toml"
     config.write_text("conf = 0.3")

@@ -56,6 +56,17 @@ def test_results_can_be_judged_again(cli, recordings, raw, scenes, tmp_path):
     assert cli(*gate, "--conf", 0.25).status == 1
 
 
+@pytest.mark.parametrize("option", [["--conf", 0.5], ["--iou", 0.7], ["--max-det", 5], ["--head", "yolov5"]])
+def test_an_option_that_final_boxes_would_not_show_is_refused(cli, exported, scenes, option, tmp_path):
+    record = ["record", exported, "--images", scenes, "-o", tmp_path / "m.rec"]
+    assert cli(*record, *option).refused(f"{option[0]} is built into")
+    assert not (tmp_path / "m.rec").exists()
+
+
+def test_options_that_agree_with_final_boxes_are_taken(exported, scenes, tmp_path):
+    assert deploytool.record(exported, scenes, tmp_path / "m.rec", conf=0.25, iou=0.45).images == 18
+
+
 def test_a_recording_is_small_repeatable_and_plain(cli, recordings, scenes, tmp_path):
     done = cli("record", FACTORY, "--config", CONFIG, "--images", scenes, "-o", tmp_path / "a.rec")
     assert "its raw head, for --conf 0.1 or more" in done.out

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Unpack
 
-from deploytool.analysis.audit import CODES, audit
-from deploytool.analysis.findings import Finding
+from deploytool.audit.findings import Finding
+from deploytool.audit.rules import CODES, audit, audit_engine
 from deploytool.files import PathLike
 from deploytool.graph.opset import opset_of
 from deploytool.heads.asked import Asked, asked_for
@@ -72,6 +72,7 @@ def inspect(
     request = parse_options(options)
     found, graph = _described(model, request)
     findings = audit(found.nms, found.contract, graph.proto if isinstance(graph, OnnxModel) else None)
+    findings += audit_engine(found.engine, found.contract) if found.engine else []
     if images is not None and not found.unrecognised:
         found = _tried_out(found, graph or open_models([model], request)[0], request, images, progress)
         findings += found.tryout.findings(found.nms) if found.tryout else []

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
+from deploytool.analysis.unsuppressed import settings_of_raw
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
@@ -19,14 +19,13 @@ from deploytool.data.names import class_name, names_files
 from deploytool.data.truth import read_labels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
-from deploytool.heads.settings import Layer, Settings, settle
+from deploytool.heads.settings import Settings
 from deploytool.progress import Progress
+from deploytool.runs.built_in import settings_of_final
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
-from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
-from deploytool.spec.suppression import Suppression
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -137,44 +136,10 @@ def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId |
 
 def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     model = subject.facts
-    recorded: Layer = ("recording", {"preprocess": subject.preprocess})
     if model.head:
         return model.head, settings_of_raw(subject, model.head, request)
     contract = model.contract
-    head = contract.head if contract else None
-    settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
-    if head:
-        require_own_head(subject, head, request)
-    if (
-        contract
-        and contract.embedded_input
-        and any(
-            getattr(settings.preprocess, name) != getattr(contract.preprocess, name)
-            for name in ("channels", "mean", "std")
-        )
-    ):
-        raise InputError(
-            f"the channel order, mean and std are built into '{model.label}': {contract.preprocess}",
-            hint="export the model again with other ones",
-        )
-    given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
-
-    _refuse_baked_settings(model.label, given, model.built_in(), settings.suppression)
-    return head, settings
-
-
-def _refuse_baked_settings(
-    label: str, given: Mapping[str, Any], built_in: Mapping[str, Any], spec: Suppression
-) -> None:
-    """Dropping the weakest boxes afterwards gives the same result, unless they were merged into others."""
-    for name, value in given.items():
-        own = built_in.get(name)
-        narrows = (name == "conf" and value >= (own or 0)) or (name == "max_det" and value <= (own or value))
-        if value != own and not (narrows and spec.merge_iou is None):
-            raise InputError(
-                f"{flag(name)} is built into '{label}'" + ("" if own is None else f" as {own}"),
-                hint="predict with the model that it was exported from, or export that again",
-            )
+    return contract.head if contract else None, settings_of_final(subject, request, may_narrow=True)
 
 
 def require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:

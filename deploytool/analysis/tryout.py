@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deploytool.analysis.findings import Finding
+from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, iou, well_formed
 from deploytool.boxes.outputs import FinalBoxes

@@ -1,8 +1,7 @@
 """A model's candidates, as they are before any suppression."""
 
-from deploytool.errors import InputError
-from deploytool.heads.asked import asked_for
 from deploytool.heads.settings import Settings, settle
+from deploytool.runs.built_in import require_own_head
 from deploytool.runs.subject import Subject
 from deploytool.spec.head import Head
 from deploytool.spec.options import Request
@@ -24,13 +23,6 @@ def unsuppressed(subject: Subject, request: Request) -> tuple[Subject, Head, Set
     require_own_head(subject, contract.head, request)
     settings = settle(request, subject.facts, contract.head, contract)
     return network, contract.head, _sensible(settings, contract.head)
-
-
-def require_own_head(subject: Subject, head: Head, request: Request) -> None:
-    if asked_for(request).differs_from(head):
-        raise InputError(
-            f"--head is built into '{subject.facts.label}' as {head.name}", hint="leave --head out"
-        )
 
 
 def _sensible(settings: Settings, head: Head) -> Settings:

@@ -11,7 +11,8 @@ import click
 from deploytool.errors import InputError
 
 CONFIG_PATH = "deploytool.config"
-IN_ITS_TABLE_ONLY = {"fuse": ("iou", "weights")}  # which mean something else to the other commands
+# These mean something else to the other commands.
+IN_ITS_TABLE_ONLY = {"fuse": ("iou", "weights"), "verify": ("precision",)}
 
 
 def spare_config(context: click.Context, _option: click.Parameter, output: Path | None) -> Path | None:

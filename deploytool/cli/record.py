@@ -31,6 +31,7 @@ def record(model: str, images: Path, output: Path, as_json: bool, **options: Any
     """Save a run, for verify to use later or on another machine.
 
     A raw head is kept well below --conf, so verify can apply other settings to it.
+    Final boxes are kept as they are, so an option that differs from what made them is refused.
     """
     from deploytool.reports import verdict
 

@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 DOMAIN = "deploytool"
 LOWEST_OPSET = 12  # Min on integers, GatherND over a batch, and constants that a function's caller sets
-AXES_BECOME_AN_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the other reductions follow at 18
+AXES_BECOME_AN_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
+AXES_OF_OTHER_REDUCTIONS = 18  # the opset from which those are an input too
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less")
 
 # Takes the iteration number and the state. Gives whether to go on, the new state, then rows to stack.
@@ -25,11 +26,13 @@ LoopBody = Callable[..., Sequence["Value"]]
 class Builder:
     """Adds nodes to a graph. Within `loop` and `call`, they go to the body that is being built.
 
-    It also offers the `Operations` that decoding is written in.
+    It also offers the `Operations` that decoding is written in. With `for_tensorrt`, it avoids the forms
+    that TensorRT misreads (see `misread.py`), even where those are faster on ONNX Runtime.
     """
 
-    def __init__(self, graph: gs.Graph) -> None:
+    def __init__(self, graph: gs.Graph, for_tensorrt: bool = False) -> None:
         self.graph = graph
+        self.avoids_axes_input = for_tensorrt and graph.opset >= AXES_OF_OTHER_REDUCTIONS
         self._scopes: list[tuple[gs.Graph, dict[tuple[Any, ...], Value]]] = [(graph, {})]
         self._taken = {name for part in (graph, *graph.subgraphs(recursive=True)) for name in _names(part)}
         self._numbers = count()
@@ -180,7 +183,9 @@ class Value:
         return self._lift(other, np.int64)
 
     def _along(self, op: str, axes: Sequence[int], **attrs: Any) -> "Value":
-        if self.builder.graph.opset >= AXES_BECOME_AN_INPUT.get(op, 18):
+        if not axes:
+            return self.apply(op, **attrs)
+        if self.builder.graph.opset >= AXES_BECOME_AN_INPUT.get(op, AXES_OF_OTHER_REDUCTIONS):
             return self.apply(op, self._integers(axes), **attrs)
         return self.apply(op, axes=list(axes), **attrs)
 
@@ -241,13 +246,23 @@ class Value:
         return self._along("ReduceSum", axes, keepdims=int(keep))
 
     def product(self, *axes: int, keep: bool = True) -> "Value":
+        assert not (axes and self.builder.avoids_axes_input), "multiply the parts of a split instead"
         return self._along("ReduceProd", axes, keepdims=int(keep))
 
     def min(self, *axes: int, keep: bool = True) -> "Value":
-        return self._along("ReduceMin", axes, keepdims=int(keep))
+        return self._extreme("Min", axes, keep)
 
     def max(self, *axes: int, keep: bool = True) -> "Value":
-        return self._along("ReduceMax", axes, keepdims=int(keep))
+        return self._extreme("Max", axes, keep)
+
+    def _extreme(self, kind: str, axes: Sequence[int], keep: bool) -> "Value":
+        """With no axes, of all values."""
+        if not (axes and self.builder.avoids_axes_input):
+            return self._along(f"Reduce{kind}", axes, keepdims=int(keep))
+        result = self
+        for axis in axes:
+            result = result.take(result.apply(f"Arg{kind}", dtype=np.int64, axis=axis), axis)
+        return result if keep else result._along("Squeeze", axes)
 
     def argmax(self, axis: int) -> "Value":
         """The first of equal values wins."""
@@ -262,9 +277,7 @@ class Value:
         return self.apply("Shape", dtype=np.int64)
 
     def size(self, axis: int) -> "Value":
-        """[1]."""
-        if self.builder.graph.opset >= 15:
-            return self.apply("Shape", dtype=np.int64, start=axis, end=axis + 1)
+        """[1]. TensorRT 8.6 and 9 would ignore a `start` and an `end` on the `Shape`."""
         return self.shape().pick([axis], axis=0)
 
     def reshape(self, shape: "Operand") -> "Value":

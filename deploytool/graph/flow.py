@@ -77,8 +77,9 @@ def as_written(number: np.number[Any]) -> float:
 
 
 class Flow:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+    def __init__(self, model: onnx.ModelProto, ours_too: bool = False) -> None:
+        """With `ours_too`, deploytool's own functions are laid out like any other."""
+        self.model, self._ours_too = model, ours_too
         self.steps: list[Step] = []
         self.constants: dict[str, onnx.TensorProto] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}
@@ -100,6 +101,9 @@ class Flow:
         return _walk(
             tensors, lambda name: self._users.get(name, ()), lambda step: () if stop(step) else step.outputs
         )
+
+    def producer(self, tensor: str) -> Step | None:
+        return self._producers.get(tensor) if tensor else None
 
     def origins(self, tensor: str, stop: Callable[[Step], bool] = lambda _: False) -> list[Step]:
         """The steps that computed the tensor's values, or moved them and are ones where `stop` holds."""
@@ -218,7 +222,7 @@ class Flow:
         }
         bodies = [each.g for each in attributes.values() if each.type == onnx.AttributeProto.GRAPH]
         # Our own functions stand for one operator each, so they stay one step.
-        if node.domain != DOMAIN and (
+        if (self._ours_too or node.domain != DOMAIN) and (
             function := self._functions.get((node.domain, node.op_type, node.overload))
         ):
             local = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))

@@ -65,6 +65,12 @@ class Rule:
             return (1 - influence).product(axis, keep=False)
         return 1 - influence.sum(axis, keep=False).minimum(1)
 
+    def decay_by_one(self, influence: Value) -> Value:
+        """The same for a single box, along the first axis. Its factor needs no product."""
+        if self.spec.nms == "soft-linear":
+            return 1 - influence.sum(0, keep=False)
+        return self.decay(influence, axis=0)
+
 
 # From the table of boxes [rows,B,M] and ranked scores [B,M], to final scores: 0 for a box that is dropped.
 Algorithm = Callable[[Value, Value, Rule], Value]

@@ -12,7 +12,7 @@ def suppress_one_by_one(table: Value, scores: Value, rule: Rule) -> Value:
     def step(_: Value, live: Value, final: Value) -> list[Value]:
         best, is_best = best_of(table, live, rows, rule.oriented)
         final = live.where(is_best & (live > rule.conf), final)
-        live = (live * rule.decay(rule.influence(best, everyone), axis=0)).where(~is_best)
+        live = (live * rule.decay_by_one(rule.influence(best, everyone))).where(~is_best)
         return [any_above(live, rule.conf), live, final]
 
     most = scores.builder.constant(rule.spec.max_det)
@@ -27,4 +27,4 @@ def best_of(table: Value, live: Value, rows: Value, oriented: bool = False) -> t
 
 
 def any_above(scores: Value, limit: Value | float) -> Value:
-    return scores.max(0, 1, keep=False) > limit
+    return scores.max(keep=False) > limit

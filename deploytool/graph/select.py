@@ -159,7 +159,7 @@ def _offers(found: Decoded, anchors: int | None, head: Head, spec: Suppression) 
     # No squares: where a builder is left to choose fp16, they overflow for a side of 256 pixels.
     usable = ((size >= 0) & (size < LONGEST_SIDE)).cast(np.float32).sum(1) > 1
     if spec.min_area:
-        usable = usable & (size.product(1) >= spec.min_area)
+        usable = usable & (size.pick([0], axis=1) * size.pick([1], axis=1) >= spec.min_area)
     if found.extras and oriented:
         usable = usable & (found.extras.pick([head.extra_channels - 1], axis=1).apply("Abs") < np.inf)
     extras = found.extras and found.extras.transpose(0, 2, 1)

@@ -73,7 +73,7 @@ def splice(
     require_fit_for_head(spec, head)
     require_room(target, head, form)
     graph = gs.import_onnx(with_opset(source, max(opset_of(source), LOWEST_OPSET)))
-    builder, image = Builder(graph), image_of(graph)
+    builder, image = Builder(graph, for_tensorrt=target != "onnxruntime"), image_of(graph)
     outputs = {each.name: Value(builder, each, np.dtype(each.dtype)) for each in graph.outputs}
 
     if head.needs_size and not facts.size:

@@ -86,6 +86,10 @@ class Trial:
         self._busiest = BusiestImages(max(candidate.probed_batch, HEAD_IMAGES))
         self._probed: _ProbedImage | None = None
         self._saw_suppression = False
+        self._audited = [
+            Finding(found.code, f"{found.message} (at {found.location})", found.fix)
+            for found in candidate.defects()
+        ]
         # Each with the first image that showed it.
         self._defects: dict[str, str] = {}
         self._crash: tuple[str, str] | None = None
@@ -131,7 +135,7 @@ class Trial:
 
     def findings_without_matching(self) -> list[Finding]:
         """Those that hold however few boxes there were to compare."""
-        findings = [*self.claims.findings, *self._reference.implausibilities()]
+        findings = [*self._audited, *self.claims.findings, *self._reference.implausibilities()]
         for defect, image in self._defects.items():
             message = f"the candidate returns {defect}, first on '{image}'"
             findings.append(Finding("malformed-output", message, "export the model again"))
@@ -160,7 +164,9 @@ class Trial:
         shown = any(cause.code == "nms-missing" for cause in examined.causes)
         crowds = {outcome.probe.status for outcome in examined.probes if outcome.probe.name == "crowd"}
         if unproven and (shown or not (self._saw_suppression or "passed" in crowds)):
-            findings.insert(0, nms_missing(self.candidate.label, certain=shown))
+            findings.insert(len(self._audited), nms_missing(self.candidate.label, certain=shown))
+        # A defect that the graph shows needs no theory.
+        causes = [Cause(found.code, found.message, found.hint) for found in self._audited] or examined.causes
         # When a tail is too long, its images are the worst.
         worst, excused = self._gallery.images(real=True), self._gallery.images(real=False)
         if not worst and tally.budgets.long_tail():
@@ -171,7 +177,7 @@ class Trial:
             candidate=run_of(self.candidate),
             passed=not findings,
             findings=tuple(findings),
-            diagnosis=tuple(examined.causes),
+            diagnosis=tuple(causes),
             fault_in=examined.stages,
             judged_by="raw head" if self._reference.subject.facts.head else "final boxes",
             precision=self._precision,

@@ -68,7 +68,9 @@ def verify(
         )
     ap_drop = _ap_drop(labels, max_ap_drop)
     files = None if images is None else find_images(images)
-    subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated)
+    subjects = first, *others = open_subjects(
+        [reference, *sources], request, files, allow_emulated, others_on_trial=True
+    )
     runtimes = _require_runtimes(subjects, require)
     named = files or images_of(first)
     truth = GroundTruth(Path(labels), named) if labels else None

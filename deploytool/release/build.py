@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from deploytool.audit.defects import refuse_defects
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, refuse_to_overwrite, require_writable
@@ -73,6 +74,7 @@ def build(
     source = open_onnx(model, "build")
     _check_outputs(source, path, cache)
     profile = _profile(source, input_shape, min_shape, max_shape)
+    refuse_defects(source, profile.max[0], on_gpu=True)
     prepared = prepare(source, backend, target, precision)
     _check_changes(source, prepared, profile)
     require_builder(backend, "build")
@@ -95,6 +97,7 @@ def build(
         nms_settings=dict(nms.settings),
         caps=read_caps(graph.flow, graph.outputs),
         metadata=dict(graph.metadata),
+        misreads_mended=True,
     )
     with Drafts() as drafts:
         drafts.write(path, compiled.engine)

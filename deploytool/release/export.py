@@ -8,6 +8,8 @@ from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
+from deploytool.audit.defects import blaming_the_network, refuse_defects
+from deploytool.audit.thresholds import require_old_thresholds
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import CheckFailedError, InputError
@@ -17,6 +19,7 @@ from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
+from deploytool.graph.misread import for_tensorrt, still_misread
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
 from deploytool.graph.precision import precision_of
@@ -164,10 +167,14 @@ def export(
 
     # An ONNX file's old NMS may be one that ONNX Runtime cannot load, so it comes off before anything runs.
     graph = unloaded_onnx(source, shape.dims, dynamic, opset)
-    recovered = recover_head(graph, shape, asked) if replace or strip else None
+    with blaming_the_network(graph):
+        recovered = recover_head(graph, shape, asked) if replace or strip else None
+    converted = recovered.model if recovered else graph
+    refuse_defects(converted)
     if strip:
         return write_raw_head(source.label, recovered, shape, request, path)
-    converted = recovered.model if recovered else graph
+    if recovered:
+        require_old_thresholds(graph, recovered.settle(request))
     warnings = (
         *([NO_WEIGHTS] if factory_in(source.label) and not request.weights else []),
         *([STALE_SHAPES] if stale else []),
@@ -212,6 +219,8 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     contract = _contract(raw, head, settings, form)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
     network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
+    is_for_tensorrt = contract.target != "onnxruntime"
+    network = for_tensorrt(network) if is_for_tensorrt else network
     original = converted if source.flow or recovered else source
     # A source may work at every size that was tried and still have limits, as an exported program does.
     shapes = [
@@ -250,6 +259,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
             *(recovered.doubts(settings) if recovered else ()),
             *([BARE_PIXELS] if converted.takes_bare_pixels else []),
             *doubts_of_consumers(contract, inputs),
+            *dict.fromkeys(found.message for found in (still_misread(network) if is_for_tensorrt else ())),
         ),
         replaced=recovered.removal if recovered else None,
         triton_config=form.triton_config,

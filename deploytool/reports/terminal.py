@@ -69,8 +69,7 @@ def inspection_report(found: "Inspection") -> Iterator[RenderableType]:
         yield Text(printable(found.description), no_wrap=True, overflow="ignore")
     for finding in found.findings:
         yield ""
-        place = f" at {finding.location}" if finding.location else ""
-        yield plain(f"{finding.code}{place}: {finding.message}", "red")
+        yield plain(str(finding), "red")
         yield plain(f"  try: {finding.fix}")
 
 

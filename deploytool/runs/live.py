@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from deploytool.audit.defects import defects
+from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.data.batches import Batch
@@ -120,6 +122,10 @@ class Live(Subject):
         assert isinstance(output, RawHead)
         order = [MISPLACED] * (MISPLACED in self.facts.objections)
         return [*evidence.objections(output.tensor[None], output.head, output.size), *order]
+
+    def defects(self) -> Sequence[Finding]:
+        # What goes wrong only in a free batch is for the batch probe to show.
+        return defects(self._model, self._model.fixed_batch or 1)
 
     def network(self) -> Subject | None:
         model = self._model

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from deploytool.audit.defects import blaming_the_network, defects, refuse_defects
 from deploytool.data.batches import Batch, stream
 from deploytool.data.images import ImageFile
 from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike, sha256
 from deploytool.heads.asked import Asked, asked_for
-from deploytool.heads.detector import not_for_images
+from deploytool.heads.detector import FREE_BATCH, not_for_images
 from deploytool.heads.probe import InputShape, choose_shape, probe_tensor, stated_size
 from deploytool.heads.survey import Survey, nms_in_graph, survey
 from deploytool.progress import Progress
@@ -34,10 +36,12 @@ def open_subjects(
     files: Sequence[ImageFile] | None,
     allow_emulated: bool,
     as_it_is: bool = False,
+    others_on_trial: bool = False,
 ) -> list[Subject]:
     """The first is the one that the others are compared with. `files` is None when none were given.
 
     A raw first one is a source, whose shape annotations are mended unless it is wanted `as_it_is`.
+    A model with a defect is refused, except for the `others_on_trial`, whose defects a verdict reports.
     """
     recorded = {
         place: Recording(Path(each)) for place, each in enumerate(sources) if is_recording(Path(each))
@@ -85,10 +89,14 @@ def open_subjects(
     asked = asked_for(request)
     asked = Asked(asked.forms, asked.classes or (declared.classes if declared else None))
     for place, model in models.items():
-        found = _survey(model, choose_shape(model, wanted), asked, files or ())
-        if declared and not asked.forms:
-            found = _as_declared(found, declared)
-        subjects[place] = Live(found)
+        with blaming_the_network(*opened):
+            shape = choose_shape(model, wanted)
+            if not (place and others_on_trial):
+                shape = _without_defects(model, shape)
+            found = _survey(model, shape, asked, files or ())
+            if declared and not asked.forms:
+                found = _as_declared(found, declared)
+            subjects[place] = Live(found)
     return [subjects[place] for place in range(len(sources))]
 
 
@@ -150,6 +158,15 @@ def _image_size(shape: InputShape, model: Model) -> Sequence[int]:
     if shape.size is None:
         raise not_for_images(model)
     return shape.size
+
+
+def _without_defects(model: Model, shape: InputShape) -> InputShape:
+    """Refuses a model that has any, unless it is right when it is given one image at a time."""
+    batch = model.fixed_batch or shape.given_batch
+    if not defects(model, batch or FREE_BATCH):
+        return shape
+    refuse_defects(model, batch or 1)
+    return replace(shape, given_batch=1)
 
 
 def _as_declared(found: Survey, head: Head) -> Survey:

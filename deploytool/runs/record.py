@@ -19,6 +19,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_other_kinds
 from deploytool.heads.settings import settle
 from deploytool.progress import Progress
+from deploytool.runs.built_in import settings_of_final
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
 from deploytool.runs.probe_images import BusiestImages, probed_corner
@@ -63,13 +64,11 @@ def record(
     )
     spare_other_kinds(path)
     facts = subject.facts
-    contract = facts.contract
-    settings = settle(
-        request,
-        facts,
-        facts.head or (contract.head if contract else None),
-        contract,
-        [("graph", facts.in_graph)],
+    # Final boxes are kept as they are, since `verify` is to judge what the model itself returns.
+    settings = (
+        settle(request, facts, facts.head, facts.contract, [("graph", facts.in_graph)])
+        if facts.head
+        else settings_of_final(subject, request, may_narrow=False)
     )
     preprocess = settings.preprocess
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from pydantic import Field
 
+from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
@@ -119,6 +120,10 @@ class Subject(ABC):
 
     def require_threshold(self, conf: float) -> None:  # noqa: B027
         """Refuses one that its outputs cannot serve."""
+
+    def defects(self) -> Sequence[Finding]:
+        """What its graph shows to make its boxes wrong."""
+        return ()
 
     def network(self) -> "Subject | None":
         """The same model without its post-processing, if that can be had."""

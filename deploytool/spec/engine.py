@@ -80,3 +80,4 @@ class EngineContract(Frozen):
     nms_settings: dict[str, bool | float | str]  # as the graph showed them
     caps: dict[str, int] = Field(default_factory=dict)  # the same; format 1 has none
     metadata: dict[str, str]
+    misreads_mended: bool = False  # earlier releases built the graph as it was, and lack this key

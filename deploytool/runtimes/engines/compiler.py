@@ -13,6 +13,8 @@ from pydantic import TypeAdapter
 
 from deploytool.drafts import Drafts
 from deploytool.errors import CannotRunError
+from deploytool.graph.flow import Flow
+from deploytool.graph.misread import misreadings
 from deploytool.graph.save import save_onnx
 from deploytool.graph.surgery import inlined
 from deploytool.progress import Progress
@@ -58,16 +60,18 @@ def compile_engine(
     fused = any(node.op_type in FUSED_NAMES.values() for node in graph.proto.graph.node)
     if fused:
         require("triton", "--target plugin")
+    model = _for_any_parser(graph.proto)
     job = Job(
         backend=backend,
         profile=profile,
         compute_capabilities=require_builder(backend, f"building '{graph.label}'") or compute_capabilities,
         fused_kernel=fused,
         timing_cache=timing_cache is not None,
+        may_be_misread=bool(misreadings(Flow(model))),
         half_until=tuple(sorted(graph.flow.learned_outputs())) if graph.precision == "fp16" else (),
         quantised=graph.flow.is_quantised(),
     )
-    return run_job(job, _for_any_parser(graph.proto), graph.label, timing_cache, progress)
+    return run_job(job, model, graph.label, timing_cache, progress)
 
 
 def _for_any_parser(source: onnx.ModelProto) -> onnx.ModelProto:

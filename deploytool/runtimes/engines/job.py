@@ -12,6 +12,7 @@ class Job(Frozen):
     compute_capabilities: tuple[str, ...] = ()
     fused_kernel: bool = False
     timing_cache: bool = False
+    may_be_misread: bool = False  # by some version, and only the builder's process knows its own
     # TensorRT 8 does not take precision from the graph.
     half_until: tuple[str, ...] = ()  # the outputs of the learned layers, if those are fp16
     quantised: bool = False

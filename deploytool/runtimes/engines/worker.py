@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from deploytool.errors import CannotRunError, DeploytoolError, InputError
+from deploytool.graph.misread import OLDER_OPSET, for_tensorrt, still_misread
 from deploytool.runtimes.engines.backends import Library
 from deploytool.runtimes.engines.job import CACHE_FILE, ENGINE_FILE, JOB_FILE, MODEL_FILE, Job, Outcome, Step
 
@@ -15,6 +18,8 @@ def run(job: Job, report: Callable[[Step], None]) -> Outcome:
     library = Library(job.backend)
     trt = library.trt
     builder = _builder(library, job)
+    if job.may_be_misread:
+        mend(Path(MODEL_FILE), library)
     flags = trt.NetworkDefinitionCreationFlag
     weakly_typed = library.older_than(10, 0)
     network = builder.create_network(1 << int(flags.EXPLICIT_BATCH if weakly_typed else flags.STRONGLY_TYPED))
@@ -48,6 +53,19 @@ def run(job: Job, report: Callable[[Step], None]) -> Outcome:
     if cache is not None:
         Path(CACHE_FILE).write_bytes(config.get_timing_cache().serialize())
     return Outcome(version=library.version, warnings=tuple(dict.fromkeys(library.warnings)))
+
+
+def mend(path: Path, library: Library) -> None:
+    """Rewrites the nodes of the file that this version would misread, or refuses the model."""
+    is_old = library.older_than(10, 0)
+    model = for_tensorrt(onnx.load_model_from_string(path.read_bytes()), is_old)
+    if left := still_misread(model, is_old):
+        raise InputError(
+            f"{library} would build a wrong engine, and the model cannot be lowered to opset {OLDER_OPSET}",
+            f"tensorrt-misreads at {left[0].step.location}: {left[0].message}",
+            hint=f"export it from its framework with opset {OLDER_OPSET}",
+        )
+    path.write_bytes(model.SerializeToString())
 
 
 def _builder(library: Library, job: Job) -> Any:

@@ -2,11 +2,12 @@
 
 import math
 
-from deploytool.analysis.findings import REPLACE, Audited, Faults, Rule
+from deploytool.audit.findings import REPLACE, Audited, Fault, Faults, Rule
 from deploytool.graph.audit import is_plugin
 from deploytool.graph.caps import constant_k
 from deploytool.graph.emulate import DENSE_BELOW, MOST_PAIRS
 from deploytool.graph.flow import Flow, Step
+from deploytool.graph.misread import misreadings
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.spec.suppression import TENSORRT_TOPK_LIMIT
 
@@ -17,7 +18,7 @@ CROWDED_BELOW = 0.01  # above this score threshold, a trained model offers far f
 def _topk_limit(model: Audited) -> Faults:
     for step in model.live_steps():
         if step.op == "TopK" and (count := constant_k(model.flow, step) or 0) > TENSORRT_TOPK_LIMIT:
-            yield (
+            yield Fault(
                 step.location,
                 f"K is {count:.0f}, and TensorRT builds a TopK only up to {TENSORRT_TOPK_LIMIT}",
             )
@@ -34,7 +35,7 @@ def _candidate_limit(model: Audited) -> Faults:
             and step.op in ("NonMaxSuppression", OPERATOR)
             and (most := _candidates(model.flow, step)) > MOST_PAIRS
         ):
-            yield (
+            yield Fault(
                 step.location,
                 f"up to {most} candidates may pass a score threshold of {conf:g}, "
                 f"and TensorRT silently keeps the best {MOST_PAIRS}",
@@ -57,7 +58,7 @@ def _candidates(flow: Flow, nms: Step) -> int:
 def _plugin_only(model: Audited) -> Faults:
     for step in filter(is_plugin, model.live_steps()):
         if step.op not in REMOVED and not _asked_for(model, step):
-            yield (
+            yield Fault(
                 step.location,
                 f"{step.op} is no ONNX operator, so only a runtime with that plugin loads the model",
             )
@@ -66,7 +67,7 @@ def _plugin_only(model: Audited) -> Faults:
 def _removed_operator(model: Audited) -> Faults:
     for step in model.live_steps():
         if step.op in REMOVED:
-            yield (
+            yield Fault(
                 step.location,
                 f"{step.op} has been removed from TensorRT, so version 11 cannot build the model",
             )
@@ -81,7 +82,7 @@ def _low_threshold(model: Audited) -> Faults:
             and conf < DENSE_BELOW
             and not _asked_for(model, step)
         ):
-            yield (
+            yield Fault(
                 step.location,
                 f"score_threshold is {conf:g}, and under {DENSE_BELOW} rejected rows may come out as boxes",
             )
@@ -90,10 +91,17 @@ def _low_threshold(model: Audited) -> Faults:
 def _no_class_agnostic(model: Audited) -> Faults:
     for step in model.nms:
         if step.op == OPERATOR and "class_agnostic" not in step.attributes:
-            yield (
+            yield Fault(
                 step.location,
                 "class_agnostic is left out, so TensorRT takes the value of the last such node it parsed",
             )
+
+
+def _misread(model: Audited) -> Faults:
+    if model.contract and model.contract.target == "onnxruntime":  # only `build` makes an engine of it
+        return
+    for found in misreadings(Flow(model.flow.model, ours_too=True)):
+        yield Fault(found.step.location, found.message)
 
 
 def _asked_for(model: Audited, step: Step) -> bool:
@@ -112,4 +120,7 @@ RULES = (
     ),
     Rule("efficientnms-low-threshold", _low_threshold, SAME_PLUGIN),
     Rule("efficientnms-no-class-agnostic", _no_class_agnostic, SAME_PLUGIN),
+    Rule(
+        "tensorrt-misreads", _misread, f"deploytool build, or for other builders {REPLACE} --target tensorrt"
+    ),
 )

@@ -1,6 +1,6 @@
 """Rules for an NMS that does not serve a batch."""
 
-from deploytool.analysis.findings import Audited, Faults, Rule
+from deploytool.audit.findings import Audited, Fault, Faults, Rule
 from deploytool.graph.flow import Flow, Step
 from deploytool.spec.tensors import bracketed
 
@@ -24,7 +24,7 @@ def _unrolled_batch(model: Audited) -> Faults:
         )
     else:
         message = f"the NMS is written out once for each of {served}, which then take turns"
-    yield outside_loops[0].location, message
+    yield Fault(outside_loops[0].location, message, certain=len(images) < model.batch)
 
 
 def _images_picked(flow: Flow, step: Step, batch: int | str) -> list[float]:
@@ -53,11 +53,12 @@ def _no_batch_axis(model: Audited) -> Faults:
         return
     for name, shape in shapes.items():
         if len(shape) == 2 and shape[1] in ROW_WIDTHS:
-            yield (
+            yield Fault(
                 name,
                 f"the boxes are {bracketed(shape)}, with no batch axis, so a server cannot batch requests",
             )
             return
 
 
-RULES = (Rule("unrolled-batch", _unrolled_batch), Rule("no-batch-axis", _no_batch_axis))
+UNROLLED_BATCH = Rule("unrolled-batch", _unrolled_batch)
+RULES = (UNROLLED_BATCH, Rule("no-batch-axis", _no_batch_axis))

@@ -1,18 +1,18 @@
-"""The audit of a model's post-processing. It reads the graph and runs nothing."""
+"""The whole audit, as `inspect` lists it: every rule, and the graph against its contract."""
 
 from collections.abc import Iterator, Mapping
 
 import onnx
 
-from deploytool.analysis import batch_rules, nms_rules, precision_rules, tensorrt_rules
-from deploytool.analysis.findings import REPLACE, Audited, Finding
-from deploytool.graph.audit import differences, nms_steps
+from deploytool.audit import batch_rules, nms_rules, precision_rules, tensorrt_rules
+from deploytool.audit.findings import REPLACE, Audited, Finding
+from deploytool.graph.audit import differences
 from deploytool.graph.caps import own_cap
 from deploytool.graph.flow import Flow, Step
-from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.shapes import with_shapes
 from deploytool.heads.survey import NmsState
 from deploytool.spec.contract import Contract
+from deploytool.spec.engine import EngineContract
 from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.suppression import Suppression
 
@@ -30,10 +30,10 @@ Shown = Mapping[str, float | str]  # the settings that an NMS shows
 
 def audit(nms: NmsState, contract: Contract | None, graph: onnx.ModelProto | None) -> list[Finding]:
     """An engine has no graph, so only what its contract recorded is checked."""
-    audited = _audited(graph, contract) if graph else None
+    audited = Audited(Flow(with_shapes(graph)), contract) if graph else None
     findings = list(_against_the_contract(nms, contract, audited))
     if audited:
-        findings += [Finding(rule.code, *fault, rule.fix) for rule in RULES for fault in rule.check(audited)]
+        findings += [rule.finding(fault) for rule in RULES for fault in rule.check(audited)]
     # An unrolled loop has each fault once per image.
     distinct: dict[tuple[str, str], Finding] = {}
     for finding in findings:
@@ -41,11 +41,22 @@ def audit(nms: NmsState, contract: Contract | None, graph: onnx.ModelProto | Non
     return list(distinct.values())
 
 
-def _audited(graph: onnx.ModelProto, contract: Contract | None) -> Audited:
-    flow = Flow(with_shapes(graph))
-    found = nms_steps(flow, describe(graph.graph.output))
-    image = next((each.shape for each in inputs_of(graph)), ())
-    return Audited(flow, image, {step: node for step, node in found.items() if node.final}, contract)
+def audit_engine(engine: EngineContract, contract: Contract | None) -> list[Finding]:
+    """Finds the loops that TensorRT 8.6 or 9 built before `build` knew what those versions misread."""
+    if engine.misreads_mended or engine.backend != "tensorrt" or not contract:
+        return []
+    spec = contract.suppression
+    by_operator = (
+        spec.is_plain_hard and contract.target != "portable" and "angles" not in contract.head.extras
+    )
+    has_loop = spec.merge_iou is not None or not (by_operator or spec.nms == "none")
+    if not (has_loop and engine.backend_version.startswith(("8.", "9."))):
+        return []
+    message = (
+        f"an earlier deploytool built it with TensorRT {engine.backend_version}, which misreads that "
+        "release's loops from opset 15 on, so that they suppress nothing"
+    )
+    return [Finding("tensorrt-misreads", None, message, "deploytool build again, from the same ONNX file")]
 
 
 def _against_the_contract(
