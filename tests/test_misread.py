@@ -232,7 +232,9 @@ def test_an_earlier_export_is_reported_and_mended(raw, tmp_path):
     assert codes(path) == ["tensorrt-misreads"]
     feed = {"images": np.random.default_rng(0).random((1, 3, 256, 256), np.float32)}
     expected = run_unoptimised(old, feed)
-    assert run_unoptimised(as_tensorrt_8_reads(old), feed)["num_dets"] != expected["num_dets"]
+    assert not np.array_equal(
+        run_unoptimised(as_tensorrt_8_reads(old), feed)["det_boxes"], expected["det_boxes"]
+    )
     mended = mended_for("8.6.2", onnx.inliner.inline_local_functions(old), tmp_path)
     assert_same(run_unoptimised(as_tensorrt_8_reads(mended), feed), expected)
 

@@ -1,7 +1,7 @@
 """Rules for what an NMS lacks, and for boxes that are suppressed twice or repeated."""
 
 from deploytool.audit.findings import REPLACE, Audited, Fault, Faults, Rule
-from deploytool.graph.audit import is_nms
+from deploytool.graph.audit import is_nms, own_settings
 from deploytool.graph.caps import cap_per_image, own_cap
 from deploytool.graph.class_count import classes_of_pairs
 from deploytool.graph.filters import may_filter_scores
@@ -12,8 +12,8 @@ from deploytool.spec.suppression import MOST_BOXES
 def _no_score_threshold(model: Audited) -> Faults:
     if model.contract:
         return
-    for step, node in model.nms.items():
-        conf = node.settings.get("conf")
+    for step in model.nms:
+        conf = own_settings(model.flow, step).get("conf")
         left_out = step.op == "NonMaxSuppression" and not step.input(4)
         if (left_out or (isinstance(conf, float) and conf <= 0)) and not may_filter_scores(model.flow, step):
             found = "no score threshold" if left_out else f"a score threshold of {conf:g}"

@@ -102,6 +102,15 @@ def _is_final(direct: Sequence[TensorInfo], refined: Sequence[TensorInfo]) -> bo
 
 
 def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
+    """Its own, with the score threshold that the filters around it make of that."""
+    settings = own_settings(flow, nms)
+    own = settings.get("conf")
+    conf = score_threshold(flow, nms, own if isinstance(own, float) else None) if settings else None
+    return {name: value for name, value in {**settings, "conf": conf}.items() if value is not None}
+
+
+def own_settings(flow: Flow, nms: Step) -> dict[str, float | str]:
+    """Those that the operator itself is given."""
     methods = {name: method for names in (FUNCTION_NAMES, FUSED_NAMES) for method, name in names.items()}
     numbers: dict[str, float | None]
     if nms.op in methods:
@@ -118,7 +127,6 @@ def _settings(flow: Flow, nms: Step) -> dict[str, float | str]:
         numbers = dict(zip(("iou", "conf"), map(flow.scalar, nms.inputs[3:]), strict=False))
     else:
         return {}
-    numbers["conf"] = score_threshold(flow, nms, numbers.get("conf"))
     return {
         "nms": methods.get(nms.op, "hard"),
         **{name: value for name, value in numbers.items() if value is not None},

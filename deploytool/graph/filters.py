@@ -26,8 +26,6 @@ def score_threshold(flow: Flow, nms: Step, own: float | None) -> float | None:
     certain = [] if own is None else [own]
     possible: list[float] = []
     for step, limit in fractions(flow, around):
-        if _compares_boxes(flow, nms, step):
-            continue
         compared = flow.lineage(
             step.input(COMPARISONS[step.op]), lambda each: () if _cuts(flow, each) else passed_on(each)
         )
