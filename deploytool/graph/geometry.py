@@ -34,7 +34,8 @@ class Boxes:
         return Gaussian(x, y, width, height, self.cos, self.sin)
 
     def shorter_side(self) -> Value:
-        return (self.high - self.low).min(0)
+        width, height = self.low.builder.split(self.high - self.low, [1, 1], axis=0)
+        return width.minimum(height)
 
 
 def box_table(
