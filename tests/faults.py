@@ -372,7 +372,7 @@ FAULTS = {
     "only the first image": (HARD, planted(head=first_images(1)), "batch-position", None),
     "unrolled for two images": (HARD, planted(head=first_images(2)), "batch-position", None),
     "a crash on nothing": (HARD, planted(nms=maximum_of_no_boxes), "empty-image", None),
-    "one int8 scale": (HARD, planted(head=one_int8_scale), "no-boxes", None),
+    "one int8 scale": (HARD, planted(head=one_int8_scale), "shared-int8-scale", None),
     "other weights": (HARD, planted(network=noisy_weights(0.02)), "network-drift", None),
     "fp16 that is not declared": (HARD, planted(network=rounded_to_half), "network-drift", None),
     "BGR inside": (

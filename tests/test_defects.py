@@ -65,6 +65,12 @@ def test_verify_names_it_first(raw, broken, scenes, has_nms, tmp_path):
     assert comparison.findings[0].code == comparison.diagnosis[0].code == "shared-int8-scale"
 
 
+def test_a_candidate_that_finds_nothing_for_no_reason_in_its_graph(raw, scenes, tmp_path):
+    text = f"quiet = Mul(head, zero)  {V8.replace('(head)', '(quiet)')} {best_class()}"
+    model = edited(raw, tmp_path / "m.onnx", with_tail(TABLE, text, zero=0.0, offset=300.0))
+    assert deploytool.verify(raw, model, scenes).comparisons[0].diagnosis[0].code == "no-boxes"
+
+
 def test_layers_in_int8_under_a_float_tail_are_fine(raw, scenes, tmp_path):
     model = quantised(raw, tmp_path / "m.onnx", op_types_to_quantize=["Conv"])
     done = deploytool.export(model, tmp_path / "out.onnx")

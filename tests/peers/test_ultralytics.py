@@ -90,9 +90,10 @@ def test_their_embedded_nms_is_found_and_verified(checkpoint, scenes, tmp_path):
 )
 def test_their_embedded_nms_is_audited_and_replaced(checkpoint, scenes, tmp_path, options, codes):
     theirs = their_export(
-        checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6, max_det=99, **options
+        checkpoint, tmp_path / "nms.onnx", nms=True, conf=0.2, iou=0.6, max_det=99, opset=18, **options
     )
-    assert {each.code for each in deploytool.inspect(theirs).findings} == {"baked-thresholds", *codes}
+    found = {finding.code for finding in deploytool.inspect(theirs).findings}
+    assert found == {"baked-thresholds", "tensorrt-misreads", *codes}
     done = deploytool.export(theirs, tmp_path / "out.onnx", replace=True)
     spec = done.contract.suppression
     assert (spec.conf, spec.iou, spec.max_det, spec.agnostic) == (0.2, 0.6, 99, "agnostic_nms" in options)
