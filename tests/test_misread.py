@@ -17,6 +17,7 @@ from deploytool.graph.opset import opset_of
 from deploytool.graph.select import HeadFacts
 from deploytool.graph.splice import postprocessing_alone
 from deploytool.runtimes.engines.backends import Library
+from deploytool.runtimes.engines.compiler import Compiled
 from deploytool.runtimes.engines.worker import mend
 from deploytool.runtimes.ort import run_unoptimised
 from deploytool.spec.suppression import Suppression
@@ -239,14 +240,16 @@ def test_an_earlier_export_is_reported_and_mended(raw, tmp_path):
     assert_same(run_unoptimised(as_tensorrt_8_reads(mended), feed), expected)
 
 
-@needs_rtx
-def test_an_engine_that_an_earlier_release_built_on_tensorrt_8_is_reported(exported, tmp_path):
-    done = deploytool.build(exported, tmp_path / "m.engine", backend="rtx")
-    on_8 = done.engine.model_copy(update={"backend": "tensorrt", "backend_version": "8.6.2"})
-    done.contract_path.write_text(on_8.model_dump_json())
-    assert codes(done.path) == []
-    done.contract_path.write_text(on_8.model_dump_json(exclude={"misreads_mended"}))
-    assert codes(done.path) == ["tensorrt-misreads"]
+def test_an_engine_that_an_earlier_release_built_on_tensorrt_8_is_reported(exported, tmp_path, monkeypatch):
+    build = importlib.import_module("deploytool.release.build")
+    monkeypatch.setattr(build, "require_builder", lambda *_: ())
+    monkeypatch.setattr(build, "compile_engine", lambda *_: Compiled(b"plan", "8.6.2", ("8.7",), None, ()))
+    for target, expected in (("portable", ["tensorrt-misreads"]), ("tensorrt", [])):
+        done = deploytool.build(exported, tmp_path / "m.engine", target=target)
+        assert codes(done.path) == []
+        del done.engine.metadata["deploytool.misreads_mended"]
+        done.contract_path.write_text(done.engine.model_dump_json())
+        assert codes(done.path) == expected
 
 
 GRID_MODE = """

@@ -12,7 +12,7 @@ from deploytool.graph.flow import Flow, Step
 from deploytool.graph.shapes import with_shapes
 from deploytool.heads.survey import NmsState
 from deploytool.spec.contract import Contract
-from deploytool.spec.engine import EngineContract
+from deploytool.spec.engine import MISREADS_MENDED, EngineContract
 from deploytool.spec.frozen import as_flags, flag
 from deploytool.spec.suppression import Suppression
 
@@ -43,7 +43,7 @@ def audit(nms: NmsState, contract: Contract | None, graph: onnx.ModelProto | Non
 
 def audit_engine(engine: EngineContract, contract: Contract | None) -> list[Finding]:
     """Finds the loops that TensorRT 8.6 or 9 built before `build` knew what those versions misread."""
-    if engine.misreads_mended or engine.backend != "tensorrt" or not contract:
+    if MISREADS_MENDED in engine.metadata or engine.backend != "tensorrt" or not contract:
         return []
     spec = contract.suppression
     by_operator = (

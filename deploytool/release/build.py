@@ -25,7 +25,7 @@ from deploytool.runtimes.engines.preparation import Prepared, export_again, head
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_onnx
 from deploytool.spec.contract import Contract
-from deploytool.spec.engine import Backend, EngineContract, Profile
+from deploytool.spec.engine import MISREADS_MENDED, Backend, EngineContract, Profile
 from deploytool.spec.options import parse_shape, require_choice
 from deploytool.spec.targets import Target
 from deploytool.spec.tensors import WrittenPrecision
@@ -96,8 +96,7 @@ def build(
         nms_status=nms.status,
         nms_settings=dict(nms.settings),
         caps=read_caps(graph.flow, graph.outputs),
-        metadata=dict(graph.metadata),
-        misreads_mended=True,
+        metadata={**graph.metadata, **({MISREADS_MENDED: "true"} if backend == "tensorrt" else {})},
     )
     with Drafts() as drafts:
         drafts.write(path, compiled.engine)

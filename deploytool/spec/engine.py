@@ -13,6 +13,8 @@ Backend = Literal["tensorrt", "rtx"]
 Wanted = Sequence[int | None] | None
 USUAL_LARGEST_BATCH = 8
 WIDEST_STRIDE = 64
+# In the metadata of a TensorRT engine. Earlier releases built a graph as it was, and wrote no such entry.
+MISREADS_MENDED = "deploytool.misreads_mended"
 
 
 class Profile(Frozen):
@@ -80,4 +82,3 @@ class EngineContract(Frozen):
     nms_settings: dict[str, bool | float | str]  # as the graph showed them
     caps: dict[str, int] = Field(default_factory=dict)  # the same; format 1 has none
     metadata: dict[str, str]
-    misreads_mended: bool = False  # earlier releases built the graph as it was, and lack this key
