@@ -217,6 +217,17 @@ def test_a_users_network_is_reported_and_exported_readable(newer, tmp_path):
     assert (default.opset, codes(default.path)) == (18, [])
 
 
+def test_export_warns_of_what_it_cannot_rewrite(newer, tmp_path):
+    def with_computed_axes(model):
+        model.graph.node.insert(0, onnx.helper.make_node("Abs", ["last"], ["computed"]))
+        next(node for node in model.graph.node if node.output[0] == "flat").input[1] = "computed"
+
+    source = edited(newer, tmp_path / "m.onnx", with_computed_axes)
+    done = deploytool.export(source, tmp_path / "out.onnx", target="tensorrt")
+    assert (done.opset, codes(done.path)) == (18, ["tensorrt-misreads"])
+    assert "ignore the axes input of ReduceMean" in done.warnings[0]
+
+
 def as_an_earlier_release_wrote(model):
     """One node for `Shape` and `Gather`, in the function that suppresses."""
     (function,) = model.functions

@@ -19,7 +19,7 @@ from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
-from deploytool.graph.misread import for_tensorrt, still_misread
+from deploytool.graph.misread import OLDER_OPSET, for_tensorrt, still_misread
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
 from deploytool.graph.precision import precision_of
@@ -54,6 +54,7 @@ from deploytool.spec.tensors import OutputForm, WrittenPrecision, bracketed
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
 BARE_PIXELS = "feed it whole pixels: the mean and std below are taken to be in its graph"
+OLDER_EXPORT = f"to avoid that, export the network from its framework with opset {OLDER_OPSET}"
 NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
 
@@ -221,6 +222,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
     is_for_tensorrt = contract.target != "onnxruntime"
     network = for_tensorrt(network) if is_for_tensorrt else network
+    misread = still_misread(network) if is_for_tensorrt else []
     original = converted if source.flow or recovered else source
     # A source may work at every size that was tried and still have limits, as an exported program does.
     shapes = [
@@ -259,7 +261,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
             *(recovered.doubts(settings) if recovered else ()),
             *([BARE_PIXELS] if converted.takes_bare_pixels else []),
             *doubts_of_consumers(contract, inputs),
-            *dict.fromkeys(found.message for found in (still_misread(network) if is_for_tensorrt else ())),
+            *dict.fromkeys(f"{found.message}; {OLDER_EXPORT}" for found in misread),
         ),
         replaced=recovered.removal if recovered else None,
         triton_config=form.triton_config,
