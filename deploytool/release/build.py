@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from deploytool.audit.defects import refuse_defects
 from deploytool.drafts import Drafts, write_atomically
 from deploytool.errors import DeploytoolError, InputError
 from deploytool.files import (
@@ -32,7 +33,7 @@ from deploytool.runtimes.engines.preparation import Prepared, export_again, head
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.runtimes.sources import open_onnx
 from deploytool.spec.contract import Contract
-from deploytool.spec.engine import Backend, EngineContract, Profile
+from deploytool.spec.engine import MISREADS_MENDED, Backend, EngineContract, Profile
 from deploytool.spec.options import parse_shape, require_choice
 from deploytool.spec.targets import Target
 from deploytool.spec.tensors import WrittenPrecision
@@ -81,6 +82,7 @@ def build(
     source = open_onnx(model, "build")
     _check_outputs(source, path, cache)
     profile = _profile(source, input_shape, min_shape, max_shape)
+    refuse_defects(source, profile.max[0], on_gpu=True)
     prepared = prepare(source, backend, target, precision)
     _check_changes(source, prepared, profile)
     require_builder(backend, "build")
@@ -102,7 +104,7 @@ def build(
         nms_status=nms.status,
         nms_settings=dict(nms.settings),
         caps=read_caps(graph.flow, graph.outputs),
-        metadata=dict(graph.metadata),
+        metadata={**graph.metadata, **({MISREADS_MENDED: "true"} if backend == "tensorrt" else {})},
     )
     with Drafts() as drafts:
         drafts.write(path, compiled.engine)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from pydantic import Field
 
+from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Anchors, Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
@@ -122,6 +123,10 @@ class Subject(ABC):
 
     def count_rows_at_caps(self) -> None:  # noqa: B027
         """Makes the final boxes of later runs say how many rows passed each cap, where that can be had."""
+
+    def defects(self) -> Sequence[Finding]:
+        """What its graph shows to make its boxes wrong."""
+        return ()
 
     def network(self) -> "Subject | None":
         """The same model without its post-processing, if that can be had."""
