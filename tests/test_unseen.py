@@ -278,3 +278,16 @@ def test_one_class_s_scores_are_named_on_a_single_image(raw, scenes, plant, tmp_
     )
     (cause,) = deploytool.verify(raw, model, image).comparisons[0].diagnosis
     assert cause.message == "its scores of class 0 are multiplied by 0.98"
+
+
+def test_predict_is_right_for_a_model_that_serves_only_the_first_image_of_a_batch(raw, scenes, plant):
+    def counts(model, **options):
+        return [len(image.detections) for image in deploytool.predict(model, scenes, **options).images]
+
+    model = plant(faults.planted(head=faults.first_images(1)))
+    assert counts(model) == counts(raw) != counts(model, input_shape=[4, 3, 256, 256])
+
+
+def test_predict_refuses_a_count_that_is_no_number_of_rows(cli, scenes, plant):
+    model = plant(faults.planted(outputs=lambda count, **_: {"count": count + 1000}))
+    assert cli("predict", model, "--images", scenes).refused("num_dets")

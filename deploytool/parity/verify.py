@@ -68,9 +68,7 @@ def verify(
         )
     ap_drop = _ap_drop(labels, max_ap_drop)
     files = None if images is None else find_images(images, request.pixel_range)
-    subjects = first, *others = open_subjects(
-        [reference, *sources], request, files, allow_emulated, others_on_trial=True
-    )
+    subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated, "verify")
     runtimes = _require_runtimes(subjects, require)
     named = files or images_of(first)
     truth = GroundTruth(Path(labels), named) if labels else None

@@ -35,6 +35,7 @@ from deploytool.spec.frozen import flag
 from deploytool.spec.head import Family, Head
 from deploytool.spec.metadata import read_notes, without_nms_claims
 from deploytool.spec.options import Request
+from deploytool.spec.suppression import Suppression
 
 MOST_CUTS = 24  # each takes a run to try, and a real graph has a handful
 MOST_TRIED_STEPS = 3000  # of post-processing, over all tries, where a proof is optional
@@ -76,6 +77,12 @@ class Recovered:
                 yield f"the old NMS shows no usable {flag(name)}, so the default is used"
 
 
+def _cap_for_crowds(old: OldNms) -> int | None:
+    """Returns the old cap on each class, if the default `max_det` would cut a crowd that it allows."""
+    per_class = old.other_caps.get("max_per_class", 0)
+    return per_class if per_class > Suppression().max_det else None
+
+
 def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovered | None:
     """None if there is nothing to take off."""
     contract, nms = source.contract, nms_in_graph(source)
@@ -102,7 +109,7 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
         shown = {
             **settings,
             "conf": old.score_threshold(cut),
-            "max_det": old.cap or settings.get("max_det"),
+            "max_det": old.cap or settings.get("max_det") or _cap_for_crowds(old),
             **old.habits(cut),
         }
         settings = {name: value for name, value in shown.items() if value is not None}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from deploytool.spec.options import Request
 from deploytool.spec.preprocess import PRESETS, Preprocess
 
 IMAGES_TRIED = 8
+Purpose = Literal["detect", "record", "verify"]
 
 
 def open_subjects(
@@ -35,13 +37,12 @@ def open_subjects(
     request: Request,
     files: Sequence[ImageFile] | None,
     allow_emulated: bool,
-    as_it_is: bool = False,
-    others_on_trial: bool = False,
+    purpose: Purpose = "detect",
 ) -> list[Subject]:
     """The first is the one that the others are compared with. `files` is None when none were given.
 
-    A raw first one is a source, whose shape annotations are mended unless it is wanted `as_it_is`.
-    A model with a defect is refused, except for the `others_on_trial`, whose defects a verdict reports.
+    A raw first one is a source, whose shape annotations are mended unless it is to be recorded.
+    A model with a defect is refused, except for a candidate of `verify`, whose verdict reports it.
     """
     recorded = {
         place: Recording(Path(each)) for place, each in enumerate(sources) if is_recording(Path(each))
@@ -53,7 +54,7 @@ def open_subjects(
     models = dict(zip(places, opened, strict=True))
     if (
         isinstance(first := models.get(0), OnnxModel)
-        and not as_it_is
+        and purpose != "record"
         and nms_in_graph(first).status != "present"
     ):
         first.drop_stale_shapes()
@@ -91,8 +92,10 @@ def open_subjects(
     for place, model in models.items():
         with blaming_the_network(*opened):
             shape = choose_shape(model, wanted)
-            if not (place and others_on_trial):
-                shape = _without_defects(model, shape)
+            if not (place and purpose == "verify"):
+                shape = _without_defects(
+                    model, _one_at_a_time(model, shape) if purpose == "detect" else shape
+                )
             found = _survey(model, shape, asked, files or ())
             if declared and not asked.forms:
                 found = _as_declared(found, declared)
@@ -158,6 +161,12 @@ def _image_size(shape: InputShape, model: Model) -> Sequence[int]:
     if shape.size is None:
         raise not_for_images(model)
     return shape.size
+
+
+def _one_at_a_time(model: Model, shape: InputShape) -> InputShape:
+    """Many files declare a free batch and are right only for its first image, which only `verify` checks."""
+    must_batch = model.fixed_batch or shape.given_batch or (model.profile and model.profile.min[0] > 1)
+    return shape if must_batch else replace(shape, given_batch=1)
 
 
 def _without_defects(model: Model, shape: InputShape) -> InputShape:

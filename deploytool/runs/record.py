@@ -60,7 +60,7 @@ def record(
     files = find_images(images, request.pixel_range)
     if is_recording(Path(model)):
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
-    (subject,) = open_subjects([model], request, files, allow_emulated, as_it_is=True)
+    (subject,) = open_subjects([model], request, files, allow_emulated, "record")
     refuse_to_overwrite(
         [path], [*subject.files, Path(images), *(file.path for file in files), *names_files(request.names)]
     )
