@@ -1,7 +1,18 @@
 """Errors that are not bugs. Each says what was found and what to do next."""
 
+import errno
 import re
 from functools import partial
+
+PATH_FAULTS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+)
 
 
 class DeploytoolError(Exception):
@@ -46,11 +57,29 @@ def run_failure(problem: str, cause: str, hint: str) -> DeploytoolError:
     return InputError(problem, cause, hint=hint)
 
 
+def as_input_error(error: OSError) -> InputError | None:
+    """None unless the path or the disk is at fault."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return InputError(f"cannot write: {error.strerror}", hint="room for the output and in TMPDIR")
+    if error.filename and error.errno in PATH_FAULTS:
+        return InputError(f"cannot use '{error.filename}': {error.strerror}", hint="check the path")
+    return None
+
+
 def gist(error: BaseException) -> str:
     """The telling line of another library's error, which may run to pages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     # TorchScript puts its own traceback first and the cause last.
     return lines[-1 if "Traceback" in str(error) else 0][:400]
+
+
+def storable(text: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, which JSON, TOML and ONNX cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def from_storable(text: str) -> str:
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda escape: chr(int(escape[1], 16)), text)
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """`fuse`: one COCO results file from several models'."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from pydantic_core import to_json
 
 from deploytool.analysis.mismatch.check import among, refuse
 from deploytool.analysis.mismatch.forms import not_sized
@@ -17,7 +17,8 @@ from deploytool.boxes.geometry import Doubles, Indices, area
 from deploytool.data.results import Result, read_results
 from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_suffix, spare_other_kinds
+from deploytool.files import PathLike, refuse_to_overwrite, require_suffix
+from deploytool.ownership import require_replaceable_results, sealed_json
 from deploytool.spec.options import require_choice
 
 MOST_IN_A_GROUP = 20_000  # the work grows with its square
@@ -64,7 +65,7 @@ def fuse(
     require_choice("scoring", scoring, get_args(Scoring))
     require_suffix(path, "-o", ".json")
     refuse_to_overwrite([path], paths)
-    spare_other_kinds(path)
+    require_replaceable_results(path)
     files = list(map(read_results, paths))
     sets = of_results([(f"'{source}'", file) for source, file in zip(paths, files, strict=True)])
     usable = [
@@ -83,7 +84,7 @@ def fuse(
     models = np.repeat(np.arange(len(usable)), list(map(len, usable)))
     fused = fuse_boxes(pool.boxes_xyxy, pool.scores, pool.groups, models, np.array(weights), iou, scoring)
     rows = _as_results(pool, *fused)
-    write_atomically(path, to_json(rows))
+    write_atomically(path, sealed_json(json.dumps(rows, separators=(",", ":")).encode()))
     members = (
         Member(source, weight, len(boxes), len(used), len(np.unique(boxes.images)))
         for source, weight, boxes, used in zip(paths, weights, sets, usable, strict=True)

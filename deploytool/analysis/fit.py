@@ -9,6 +9,7 @@ from deploytool.analysis.mismatch.sets import MOST_IMAGES, of_labels
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects
+from deploytool.data.backgrounds import Backgrounds
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 
@@ -24,12 +25,15 @@ class LabelFit:
         self._source, self._truth, self._categories = source, truth, categories
         # Of the images' best boxes: all, those on an object, and those on one of their own category.
         self._boxes = self._placed = self._named = 0
+        self._backgrounds = Backgrounds()
         self._found: list[Detections] = []
         self._objects: list[Objects] = []
 
     def add(self, found: Detections, objects: Objects) -> None:
         """For each image in its turn, with its suppressed boxes, ranked and in the picture."""
-        if len(found) and (category := self._categories[found.classes[0]]) != NONE:
+        self._backgrounds.add(found[:1], objects, self._categories)
+        category = self._categories[found.classes[0]] if len(found) else NONE
+        if category != NONE and objects.are_complete(np.array([category]))[0]:
             under = objects.categories[iou(found.boxes_xyxy[:1], objects.boxes_xyxy) >= THRESHOLDS[0]]
             self._boxes += 1
             self._placed += bool(len(under))
@@ -40,6 +44,7 @@ class LabelFit:
 
     def require(self, by_name: bool, recall: float) -> None:
         """`recall` is of the boxes that are meant to be shipped."""
+        self._backgrounds.require_empty()
         boxes, placed, named = self._boxes, self._placed, self._named
         if boxes >= FEWEST_IMAGES and max(recall, placed / boxes) < NEXT_TO_NONE:
             raise InputError(

@@ -9,6 +9,7 @@ from deploytool.cli.options import (
     check_option,
     common_options,
     emulation_option,
+    image_options,
     model_options,
     report_option,
     suppression_options,
@@ -19,7 +20,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@click.option("--images", type=PATH, help="A folder, a list file or a glob. A results file needs none.")
+@image_options("A folder, a list file or a glob. A results file needs none.")
 @click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
 @click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
 @click.option("--first-category", type=int, help="0 or 1: the id of the first class in a results file.")

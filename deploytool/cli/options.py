@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from deploytool.cli.config import load_config
+from deploytool.files import require_valid_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -15,6 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 class _NamedPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """An unset variable in a pipeline would otherwise mean the current folder."""
+        require_valid_path(param.opts[-1] if param else "a path", value)
         return self.fail("it is empty", param, ctx) if value == "" else super().convert(value, param, ctx)
 
 
@@ -160,9 +162,23 @@ suppression_options = _all_of(
     click.option("--merge-ratio", type=float, help="Merge only sizes within this factor.  [default: 1.5]"),
 )
 
-images_option = click.option(
-    "--images", type=PATH, required=True, help="A folder, an image, a list file or a quoted glob."
-)
+
+def image_options(purpose: str | None = None) -> Callable[[Command], Command]:
+    """`purpose` is the help of an `--images` that may be left out."""
+    return _all_of(
+        click.option(
+            "--images",
+            type=PATH,
+            required=not purpose,
+            help=purpose or "A folder, an image, a list file or a quoted glob.",
+        ),
+        click.option(
+            "--pixel-range",
+            metavar="LOW,HIGH",
+            help="Black and white in images of more than 8 bits, such as 0,4095 for 12-bit data.",
+        ),
+    )
+
 
 check_option = click.option(
     "--check/--no-check", default=True, help="Refuse results or labels whose boxes do not fit.  [default: on]"

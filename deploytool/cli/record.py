@@ -9,7 +9,7 @@ from deploytool.cli.options import (
     PATH,
     common_options,
     emulation_option,
-    images_option,
+    image_options,
     model_options,
     suppression_options,
 )
@@ -19,7 +19,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@images_option
+@image_options()
 @click.option(
     "-o", "--output", type=PATH, callback=spare_config, required=True, help="The recording to write."
 )
@@ -31,6 +31,7 @@ def record(model: str, images: Path, output: Path, as_json: bool, **options: Any
     """Save a run, for verify to use later or on another machine.
 
     A raw head is kept well below --conf, so verify can apply other settings to it.
+    Final boxes are kept as they are, so an option that differs from what made them is refused.
     """
     from deploytool.reports import verdict
 

@@ -9,7 +9,7 @@ from deploytool.cli.options import (
     PATH,
     check_option,
     common_options,
-    images_option,
+    image_options,
     list_option,
     model_options,
     report_option,
@@ -21,7 +21,7 @@ from deploytool.cli.progress import progress_bar
 
 @click.command()
 @click.argument("model")
-@images_option
+@image_options()
 @click.option(
     "--labels", type=PATH, required=True, help="COCO JSON, or YOLO's data.yaml or folder of labels."
 )

@@ -8,15 +8,18 @@ from typing import Literal, get_args, overload
 
 from typing_extensions import Unpack
 
+from deploytool.audit.defects import blaming_the_network, refuse_defects
+from deploytool.audit.thresholds import require_old_thresholds
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
 from deploytool.errors import CheckFailedError, InputError
-from deploytool.files import PathLike, refuse_to_overwrite, require_writable, sha256, spare_other_kinds
+from deploytool.files import PathLike, refuse_model_name, refuse_to_overwrite, sha256
 from deploytool.graph.builder import LOWEST_OPSET
 from deploytool.graph.external import ONE_FILE_BYTES
 from deploytool.graph.flow import Flow
 from deploytool.graph.half import in_precision
 from deploytool.graph.load import describe, inputs_of
+from deploytool.graph.misread import OLDER_OPSET, for_tensorrt, still_misread
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.order import in_order
 from deploytool.graph.precision import precision_of
@@ -29,7 +32,9 @@ from deploytool.heads.probe import InputShape, choose_shape
 from deploytool.heads.recognise import Reading
 from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import NmsState, Survey, nms_in_graph, survey
+from deploytool.ownership import sealed
 from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, runs_on, unloaded_onnx
+from deploytool.release.earlier import require_replaceable_model
 from deploytool.release.form import Form, doubts_of_consumers
 from deploytool.release.free_axes import Faults, try_free_axes, with_faulty_axes_fixed
 from deploytool.release.recovery import Recovered, Removal, recover_head
@@ -51,6 +56,7 @@ from deploytool.spec.tensors import OutputForm, WrittenPrecision, bracketed
 NO_WEIGHTS = "no --weights were given, so the model is untrained unless the factory loads its own"
 STALE_SHAPES = "the shape annotations did not fit the input, and were worked out again"
 BARE_PIXELS = "feed it whole pixels: the mean and std below are taken to be in its graph"
+OLDER_EXPORT = f"to avoid that, export the network from its framework with opset {OLDER_OPSET}"
 NOTHING_TO_REPLACE = "the model had no NMS to replace"
 
 
@@ -164,10 +170,14 @@ def export(
 
     # An ONNX file's old NMS may be one that ONNX Runtime cannot load, so it comes off before anything runs.
     graph = unloaded_onnx(source, shape.dims, dynamic, opset)
-    recovered = recover_head(graph, shape, asked) if replace or strip else None
+    with blaming_the_network(graph):
+        recovered = recover_head(graph, shape, asked) if replace or strip else None
+    converted = recovered.model if recovered else graph
+    refuse_defects(converted)
     if strip:
         return write_raw_head(source.label, recovered, shape, request, path)
-    converted = recovered.model if recovered else graph
+    if recovered:
+        require_old_thresholds(graph, recovered.settle(request))
     warnings = (
         *([NO_WEIGHTS] if factory_in(source.label) and not request.weights else []),
         *([STALE_SHAPES] if stale else []),
@@ -190,8 +200,8 @@ def _open(model: PathLike, path: Path, request: Request) -> Model:
         )
     (source,) = open_models([model], request)
     refuse_to_overwrite([path], [*source.files, *source.imported, *names_files(request.names)])
-    spare_other_kinds(path, own=".onnx")
-    require_writable(path)
+    refuse_model_name(path, own=".onnx")
+    require_replaceable_model(path)
     _refuse_large(source)
     return source
 
@@ -212,6 +222,9 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     contract = _contract(raw, head, settings, form)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
     network = with_opset(network, max(opset_of(network), LOWEST_OPSET))
+    is_for_tensorrt = contract.target != "onnxruntime"
+    network = for_tensorrt(network) if is_for_tensorrt else network
+    misread = still_misread(network) if is_for_tensorrt else []
     original = converted if source.flow or recovered else source
     # A source may work at every size that was tried and still have limits, as an exported program does.
     shapes = [
@@ -227,7 +240,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     with Drafts() as drafts:
         data = save_onnx(spliced.model, path, drafts)
         if form.triton_config:
-            drafts.write(form.triton_config, triton_config(inputs, outputs, contract).encode())
+            drafts.write(form.triton_config, sealed(triton_config(inputs, outputs, contract).encode()))
 
     return Export(
         source=source.label,
@@ -250,6 +263,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
             *(recovered.doubts(settings) if recovered else ()),
             *([BARE_PIXELS] if converted.takes_bare_pixels else []),
             *doubts_of_consumers(contract, inputs),
+            *dict.fromkeys(f"{found.message}; {OLDER_EXPORT}" for found in misread),
         ),
         replaced=recovered.removal if recovered else None,
         triton_config=form.triton_config,

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from deploytool.audit.defects import defects
+from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
 from deploytool.data.batches import Batch
@@ -128,6 +130,10 @@ class Live(Subject):
             spec = contract.suppression_as_run
             if spec.max_candidates or spec.merge_iou is not None:
                 self._detector = Detector(replace(self.survey, model=with_cap_outputs(model)))
+
+    def defects(self) -> Sequence[Finding]:
+        # What goes wrong only in a free batch is for the batch probe to show.
+        return defects(self._model, self._model.fixed_batch or 1)
 
     def network(self) -> Subject | None:
         model = self._model

@@ -13,6 +13,8 @@ Backend = Literal["tensorrt", "rtx"]
 Wanted = Sequence[int | None] | None
 USUAL_LARGEST_BATCH = 8
 WIDEST_STRIDE = 64
+# In the metadata of a TensorRT engine. Earlier releases built a graph as it was, and wrote no such entry.
+MISREADS_MENDED = "deploytool.misreads_mended"
 
 
 class Profile(Frozen):

@@ -9,11 +9,10 @@ from deploytool.analysis.mismatch.categories import COCO_IDS, pairings
 from deploytool.analysis.mismatch.sets import BoxSet, number_of, ranked
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
-from deploytool.data.labels import CocoId, id_order
+from deploytool.data.labels import CocoId, PerImageLabels, id_order
 from deploytool.data.names import BACKGROUND, read_names
 from deploytool.data.results import places
 from deploytool.data.truth import GroundTruth
-from deploytool.data.yolo_labels import YoloLabels
 from deploytool.errors import InputError
 from deploytool.spec.options import Request
 
@@ -30,7 +29,7 @@ def classes_of(
     if truth:
         own = truth.labels.categories
         names: Sequence[str] = [category.name.strip() or str(category.id) for category in own]
-        if first is None and not isinstance(truth.labels, YoloLabels):
+        if first is None and not isinstance(truth.labels, PerImageLabels):
             return names, _among(found, [category.id for category in own], "which the labels lack")
         in_order = np.array(sorted(range(len(own)), key=lambda place: id_order(own[place].id)), np.intp)
     elif request.names is not None:

@@ -16,8 +16,10 @@ from deploytool.analysis.mismatch.sets import BoxSet, of_labels, of_results, ran
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
-from deploytool.data.images import ImageFile, find_images, read_bgr
+from deploytool.data.decoding import read_bgr
+from deploytool.data.images import ImageFile, find_images
 from deploytool.data.labels import CocoId, default_image_ids
+from deploytool.data.names import read_names
 from deploytool.data.preprocess import Placement
 from deploytool.data.results import Results, distinct, places, read_results
 from deploytool.data.truth import GroundTruth
@@ -40,8 +42,8 @@ def from_results(
     check: bool,
 ) -> Source:
     results = read_results(path)
-    files = None if images is None else find_images(images)
-    truth = GroundTruth(Path(labels), files) if labels else None
+    files = None if images is None else find_images(images, request.pixel_range)
+    truth = GroundTruth(Path(labels), files, read_names(request.names or ())) if labels else None
     ids = truth.image_ids if truth else default_image_ids(files) if files else distinct(results.image_ids)
     image = _images_of(results, ids, files, path)
     (found,) = of_results([(f"'{path}'", results)])
@@ -115,5 +117,5 @@ def _doubts(image: Indices, images: int) -> Iterator[str]:
 
 
 def _size_of(file: ImageFile) -> tuple[int, int]:
-    height, width = read_bgr(file.path).shape[:2]
+    height, width = read_bgr(file.path, file.pixel_range).shape[:2]
     return width, height

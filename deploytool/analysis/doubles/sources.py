@@ -76,7 +76,7 @@ def from_model(
 ) -> Source:
     if images is None:
         raise InputError(f"'{model}' needs images to run on", hint="--images PATH")
-    files = find_images(images)
+    files = find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files) if labels else None
     (given,) = open_subjects([model], request, files, allow_emulated)
     raw = unsuppressed(given, request)

@@ -21,6 +21,7 @@ from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 from deploytool.files import PathLike, require_suffix
 from deploytool.heads.settings import Settings
+from deploytool.ownership import is_sealed, require_replaceable
 from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.spec.head import Head
@@ -58,7 +59,8 @@ def tune(
     path = Path(output) if output else None
     if path:
         require_suffix(path, "-o", ".toml")
-    files = find_images(images)
+        require_replaceable(path, "an unedited config that tune wrote", is_sealed)
+    files = find_images(images, request.pixel_range)
     truth = GroundTruth(Path(labels), files)
     (given,) = open_subjects([model], request, files, allow_emulated=True)
     if not (raw := unsuppressed(given, request)):
