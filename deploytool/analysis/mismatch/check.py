@@ -30,6 +30,7 @@ def among(sets: Sequence[BoxSet]) -> Mismatch | None:
         _other_units,
         _other_id_types,
         readings.misread,
+        readings.rescaled,
         categories.renumbered,
         categories.reordered,
         images.disjoint,

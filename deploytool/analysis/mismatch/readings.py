@@ -1,6 +1,6 @@
 """Other ways to read a set's boxes. One that fits another set far better than the plain way is the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,11 +26,46 @@ class _Reading:
 
 
 def misread(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
+    """Tries the other conventions for boxes and image ids."""
+    probes = suspect.probes
+    boxes, size = probes.boxes_xyxy, sides(probes.boxes_xyxy)
+    readings = [
+        _moved(probes, "centres (cx, cy, width, height) for its boxes", boxes - np.tile(size / 2, 2), 1),
+        _moved(probes, "y before x in its boxes", boxes[:, [1, 0, 3, 2]], 2),
+        *(
+            _Reading(difference, SAME_IDS, replace(probes, images=images[probes.images]), 2)
+            for difference, images in _renumberings(suspect, reference)
+        ),
+    ]
+    if may_be_corners(suspect):
+        readings.append(
+            _moved(probes, "corners (x1, y1, x2, y2) for its boxes", np.hstack([boxes[:, :2], size]), 1)
+        )
+    return _best_of(readings, suspect, reference)
+
+
+def rescaled(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
+    """Tries one scale for all images, and a scale and a shift for each."""
+    probes, readings = suspect.probes, []
+    if np.abs((scale := _scale(suspect.confident, reference.confident)) - 1).max() > CLEARLY_SCALED:
+        difference = "boxes at another image scale ({:.2f} times in x, {:.2f} in y)".format(*1 / scale)
+        readings.append(_moved(probes, difference, probes.boxes_xyxy * np.tile(scale, 2), 2))
+    for aligned in _aligned(probes, reference.confident):
+        difference = "boxes at another image scale, as of a resized or padded image"
+        readings.append(_moved(probes, difference, aligned, 3))
+    return _best_of(readings, suspect, reference)
+
+
+def _moved(probes: BoxSet, difference: str, boxes_xyxy: Doubles, fewest_wins: int) -> _Reading:
+    return _Reading(difference, AS_COCO, replace(probes, boxes_xyxy=boxes_xyxy), fewest_wins)
+
+
+def _best_of(readings: Sequence[_Reading], suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
     """Names the reading under which the most boxes of `suspect` come to lie on those of `reference`."""
     probes, targets = suspect.probes, reference.confident
     plain, _ = probes.overlaps(targets.on(probes.with_boxes))
     most, best = 0, None
-    for reading in _readings(suspect, reference, mostly_right=(plain > SAME_BOX).mean() > 0.5):
+    for reading in readings:
         there = targets.on(reading.boxes.images)
         overlap, partner = reading.boxes.overlaps(there)
         won = (overlap > SAME_BOX) & (overlap > plain + CLEARLY_BETTER)
@@ -47,28 +82,6 @@ def misread(suspect: BoxSet, reference: BoxSet) -> Mismatch | None:
                 reading.hint,
             )
     return best
-
-
-def _readings(suspect: BoxSet, reference: BoxSet, mostly_right: bool) -> Iterator[_Reading]:
-    probes, targets = suspect.probes, reference.confident
-    boxes, size = probes.boxes_xyxy, sides(probes.boxes_xyxy)
-
-    def moved(difference: str, boxes_xyxy: Doubles, fewest_wins: int) -> _Reading:
-        return _Reading(difference, AS_COCO, replace(probes, boxes_xyxy=boxes_xyxy), fewest_wins)
-
-    if may_be_corners(suspect):
-        yield moved("corners (x1, y1, x2, y2) for its boxes", np.hstack([boxes[:, :2], size]), 1)
-    # These would move every box, so they cannot win where most are in place.
-    if not mostly_right:
-        yield moved("centres (cx, cy, width, height) for its boxes", boxes - np.tile(size / 2, 2), 1)
-        yield moved("y before x in its boxes", boxes[:, [1, 0, 3, 2]], 2)
-        for difference, images in _renumberings(suspect, reference):
-            yield _Reading(difference, SAME_IDS, replace(probes, images=images[probes.images]), 2)
-        if np.abs((scale := _scale(suspect.confident, targets)) - 1).max() > CLEARLY_SCALED:
-            difference = "boxes at another image scale ({:.2f} times in x, {:.2f} in y)".format(*1 / scale)
-            yield moved(difference, boxes * np.tile(scale, 2), 2)
-    for aligned in _aligned(probes, targets):
-        yield moved("boxes at another image scale, as of a resized or padded image", aligned, 3)
 
 
 def _renumberings(suspect: BoxSet, reference: BoxSet) -> Iterator[tuple[str, Indices]]:
