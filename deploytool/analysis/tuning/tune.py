@@ -154,7 +154,7 @@ def _doubts(bench: Bench, best: Scored, conf: float, head: Head, most_objects: i
     elif best.ap50 < LOW_AP50:
         yield "the model finds hardly any of the labelled objects; check --preprocess and --labels"
     if best.gain_interval is None:
-        yield f"{bench.labelled_images} images with objects are too few to tell a gain from noise"
+        yield f"too few images have objects ({bench.labelled_images}) to tell a gain from noise"
     if most_objects > best.suppression.max_det:
         yield (
             f"an image has {most_objects} objects, so --max-det {best.suppression.max_det} loses boxes, "
