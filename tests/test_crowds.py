@@ -19,6 +19,7 @@ from deploytool.boxes.pairs import find_pairs
 from deploytool.boxes.suppress import candidates, postprocess
 from deploytool.compare.matching import match
 from deploytool.compare.validity import is_valid_suppression
+from deploytool.errors import InputError
 from deploytool.graph import rounds
 from deploytool.heads.families import FAMILIES
 from deploytool.runtimes.suppressor import Suppressor
@@ -149,6 +150,14 @@ def test_the_index_yields_each_overlapping_pair_once(seed, oriented):
     assert oriented or visits.mean() < 0.5
 
 
+def test_diagnose_refuses_more_pairs_than_it_can_hold():
+    same = Detections(
+        np.tile(np.float32([0, 0, 9, 9]), (5000, 1)), np.ones(5000, np.float32), np.zeros(5000, int)
+    )
+    with pytest.raises(InputError, match="5,000 boxes overlap in over"):
+        find_pairs(same, 0.6, 0.45)
+
+
 class Lit(torch.nn.Module):
     """Each bright block of 3x3 cells is one object with nine candidates."""
 
@@ -261,6 +270,7 @@ def test_each_command_says_on_how_many_images_a_cap_was_reached(lit, options, re
         assert vars(found.caps_reached) == reached
         assert [sentence in warning for warning in found.warnings] == [True]
         diagnosis = deploytool.diagnose(model, images, **given_options)
+        assert vars(diagnosis.caps_reached) == reached
         assert any(sentence in warning for warning in diagnosis.warnings)
     assert vars(deploytool.verify(raw, export, images, **options).comparisons[0].caps_reached) == reached
 

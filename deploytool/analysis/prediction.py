@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from deploytool.analysis.unsuppressed import settings_of_raw
-from deploytool.boxes.caps import CapsReached
+from deploytool.boxes.caps import CapsReached, rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import WRONG_COUNT, FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
@@ -22,13 +22,11 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.settings import Settings
 from deploytool.progress import Progress
-from deploytool.runs.built_in import settings_of_final
+from deploytool.runs.built_in import built_in_caps, settings_of_final
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
-from deploytool.spec.suppression import MOST_BOXES, Suppression
-from deploytool.spec.targets import as_run_on
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -89,7 +87,8 @@ def predict(
         each.require_threshold(spec.conf)
 
     subject.count_rows_at_caps()
-    capped, reached = _caps_in_force(subject, settings), CapsReached()
+    capped = spec if subject.facts.head else built_in_caps(subject.facts, request.suppression)
+    reached = CapsReached()
 
     found: list[ImagePrediction] = []
     for batch in batches_for(subjects, files, settings.preprocess, progress):
@@ -98,11 +97,11 @@ def predict(
             if isinstance(result, FinalBoxes):
                 require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
-                reached.add(result, boxes, capped)
+                reached.add(rows_at_caps(result, boxes, capped), capped)
             else:
                 anchors = result.above(spec.conf)
                 boxes = postprocess(anchors, spec)
-                reached.add(anchors, boxes, capped)
+                reached.add(rows_at_caps(anchors, boxes, capped), capped)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
             # A recording keeps too little of the prototypes to draw from.
             if result.prototypes is not None and not subject.probed_tensor:
@@ -134,15 +133,6 @@ def predict(
         images=tuple(found),
         inputs=(*read, *([Path(labels)] if labels else [])),
     )
-
-
-def _caps_in_force(subject: Subject, settings: Settings) -> Suppression:
-    """Returns the settings with the caps that really cut this model's boxes."""
-    spec, contract = settings.suppression, subject.facts.contract
-    if contract:
-        return as_run_on(contract.target, spec)
-    applies = subject.facts.head or settings.is_stated("max_det")
-    return spec if applies else spec.model_copy(update={"max_det": MOST_BOXES})
 
 
 def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId | None] | None) -> list[str]:

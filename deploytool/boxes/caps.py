@@ -1,5 +1,6 @@
 """On how many images a cap was reached, so that nobody takes a cut list for all there is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from deploytool.boxes.detections import Anchors, Detections
@@ -21,16 +22,8 @@ class CapsReached:
     max_det: int = 0
     max_candidates: int = 0
 
-    def add(self, source: Anchors | FinalBoxes, detections: Detections, spec: Suppression) -> None:
-        """Counts one image, whose `detections` came from that raw head or those final boxes."""
-        rows: dict[Cap, int] = {"max_det": len(detections), "max_candidates": len(detections)}
-        if isinstance(source, FinalBoxes):
-            rows |= source.rows_at_caps
-        else:
-            if spec.max_candidates:
-                rows["max_candidates"] = len(offers(source, spec)[0])
-            if spec.merge_iou is not None:
-                rows["max_det"] = len(suppress(candidates(source, spec), spec))
+    def add(self, rows: Mapping[Cap, int], spec: Suppression) -> None:
+        """Counts one image, in which that many rows came to each cap."""
         self.max_det += rows["max_det"] >= spec.max_det
         self.max_candidates += bool(spec.max_candidates and rows["max_candidates"] >= spec.max_candidates)
 
@@ -41,3 +34,15 @@ class CapsReached:
             for cap, consequence in CONSEQUENCES.items()
             if (count := getattr(self, cap))
         ]
+
+
+def rows_at_caps(source: Anchors | FinalBoxes, detections: Detections, spec: Suppression) -> dict[Cap, int]:
+    """Returns how many rows came to each cap, at least, on the way from `source` to `detections`."""
+    rows: dict[Cap, int] = {"max_det": len(detections), "max_candidates": len(detections)}
+    if isinstance(source, FinalBoxes):
+        return {**rows, **source.rows_at_caps}
+    if spec.max_candidates:
+        rows["max_candidates"] = len(offers(source, spec)[0])
+    if spec.merge_iou is not None:
+        rows["max_det"] = len(suppress(candidates(source, spec), spec))
+    return rows

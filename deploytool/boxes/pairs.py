@@ -18,6 +18,7 @@ from deploytool.boxes.geometry import (
     sides,
 )
 from deploytool.boxes.neighbours import BoxIndex, reach_of
+from deploytool.errors import InputError
 
 Cause = Literal[
     "weak-duplicate", "strong-duplicate", "class-confusion", "neighbours", "split", "nested", "tiny"
@@ -29,6 +30,7 @@ HIGH_SCORE = 0.5
 INSIDE = 0.9  # of the smaller box's area
 APART = 0.1  # of the side
 TINY_SIDE = 16
+MOST_PAIRS = 2**23  # in one image
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ def find_pairs(ranked: Detections, overlap: float, threshold: float) -> Pairs:
 def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Floats, Mask]:
     """The pairs over that IoU or with one box inside the other, their IoU, and which are inside."""
     shapes, areas = ranked.shapes, area(ranked.boxes_xyxy)
-    reach = reach_of(shapes)
+    reach, count = reach_of(shapes), 0
     parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0, np.float32), np.empty(0, np.bool_))]
     for rows, columns in BoxIndex(reach).blocks_near(reach):
         columns = columns[columns > rows.min()]
@@ -95,6 +97,11 @@ def _touching(ranked: Detections, floor: float) -> tuple[Indices, Indices, Float
         wanted = ((overlaps > np.float32(floor)) | inside) & (rows[:, None] < columns)
         row, column = np.nonzero(wanted)
         parts.append((rows[row], columns[column], overlaps[wanted], inside[wanted]))
+        if (count := count + len(row)) > MOST_PAIRS:
+            raise InputError(
+                f"an image's {len(ranked):,} boxes overlap in over {MOST_PAIRS:,} pairs",
+                hint="a higher --conf, or --max-candidates",
+            )
     better, worse, ious, inside = map(np.concatenate, zip(*parts, strict=True))
     return better, worse, ious, inside
 

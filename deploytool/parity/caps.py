@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from deploytool.boxes.caps import CapsReached
+from deploytool.boxes.caps import CapsReached, rows_at_caps
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, emitted
@@ -36,7 +36,7 @@ class CapTally:
         earlier = self.reached.max_candidates
         counted = [side for side in (output, truth) if isinstance(side, FinalBoxes) and side.rows_at_caps]
         source = anchors or (counted[0] if counted else FinalBoxes(judged.expected))
-        self.reached.add(source, judged.expected, self._spec)
+        self.reached.add(rows_at_caps(source, judged.expected, self._spec), self._spec)
         # A reference's final boxes may have been cut by the same limit, so its network has to tell.
         suspect = self.reached.max_candidates > earlier or (anchors is None and len(judged.missing))
         if self.limit and suspect and not isinstance(output, Crash):

@@ -48,7 +48,7 @@ def main(model: Path, images: Path, folder: Path) -> None:
         times = np.zeros((5, 2))
         for turn, side in np.ndindex(times.shape):
             start = time.perf_counter()
-            (by_peer if side else deploytool.fuse)(paths, folder / "out.json")
+            (by_peer if side else deploytool.fuse)(paths, folder / f"fused-{side}.json")
             times[turn, side] = time.perf_counter() - start
         ours, theirs = np.median(times, axis=0)
         print(f"fuse at --conf {conf}: {ours:.3f} s, ensemble-boxes {theirs:.3f} s, {theirs / ours:.1f}x")

@@ -1,5 +1,6 @@
 """Each image's pairs before and after suppression, counted by cause."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from deploytool.analysis.doubles.results_file import from_results
 from deploytool.analysis.doubles.sources import Seen, Source, from_model
 from deploytool.analysis.doubles.strides import StrideTally
 from deploytool.analysis.fit import LabelFit
+from deploytool.boxes.caps import CapsReached
+from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.pairs import CAUSES, NEAR, NO_CAUSE, Cause, Stage, find_pairs
 from deploytool.boxes.suppress import emitted, merge
@@ -25,6 +28,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.progress import Progress
 from deploytool.spec.options import Options, parse_options
+from deploytool.spec.suppression import Cap
 
 
 def diagnose(
@@ -72,7 +76,7 @@ class _Tally:
     def __init__(self, source: Source, overlap: float) -> None:
         self._source, self._overlap, self._spec = source, overlap, source.settings.suppression
         self._name = partial(class_name, source.names)
-        self._images = self._capped = self._cut = 0
+        self._images, self._reached = 0, CapsReached()
         self._pairs, self._overlaps, self._scores = (
             np.zeros((2, size), np.intp) for size in (len(CAUSES), BINS, BINS)
         )
@@ -88,14 +92,14 @@ class _Tally:
         )
 
     def add(self, seen: Seen) -> None:
+        # First, as it refuses a flood of boxes at once.
+        before = self._stage(seen, seen.boxes)
         # Without the cap, or suppression would be blamed for what that cuts.
         kept, survivors = emitted(seen.boxes, self._spec.model_copy(update={"max_det": len(seen.boxes)}))
-        self._cut += len(kept) > self._spec.max_det and self._source.kind != "final"
-        before, after = stages = [
-            Stage(seen.in_picture(boxes), find_pairs(boxes, self._overlap, self._spec.iou))
-            for boxes in (seen.boxes, merge(survivors, self._spec))
-        ]
-        for row, stage in enumerate(stages):
+        after = self._stage(seen, merge(survivors, self._spec))
+        rows: Mapping[Cap, int] = {"max_det": len(kept), "max_candidates": len(seen.boxes)}
+        self._reached.add(seen.rows_at_caps or rows, self._source.caps)
+        for row, stage in enumerate((before, after)):
             pairs, classes = stage.pairs, stage.boxes.classes
             alike = classes[pairs.better] == classes[pairs.worse]
             self._pairs[row] += _by_cause(pairs.causes)
@@ -112,8 +116,10 @@ class _Tally:
         )
         self._gallery.add(seen, before, after, self._judged(seen, before, kept, after))
         self._images_with += _by_cause(pairs.causes) > 0
-        self._capped += len(seen.boxes) == self._spec.max_candidates
         self._images += 1
+
+    def _stage(self, seen: Seen, boxes: Detections) -> Stage:
+        return Stage(seen.in_picture(boxes), find_pairs(boxes, self._overlap, self._spec.iou))
 
     def _judged(self, seen: Seen, before: Stage, kept: Indices, after: Stage) -> Judged | None:
         if not (self._source.truth and self._labels and self._fit):
@@ -144,11 +150,11 @@ class _Tally:
         )
         causes = [self._explained(place, cause, advisor) for place, cause in enumerate(CAUSES)]
         boxes_before, boxes_after = self._scores.sum(1).tolist()
-        notes = {
-            f"--max-det cuts boxes in {self._cut} images, which is not counted here": self._cut,
-            "there are no boxes to examine; check --conf and --preprocess": not boxes_before,
-            f"{self._capped} images reach --max-candidates, which leaves weaker boxes out": self._capped,
-        }
+        notes = self._reached.describe(source.caps, self._images)
+        if self._reached.max_det and source.kind != "final":
+            notes.append("the pairs here are counted without --max-det")
+        if not boxes_before:
+            notes.append("there are no boxes to examine; check --conf and --preprocess")
         unjudged = (
             source.truth.warnings(source.categories) if source.truth and source.categories is not None else ()
         )
@@ -174,7 +180,8 @@ class _Tally:
             scores=Spread(*map(tuple, self._scores.tolist())),
             labels=labels.evidence() if labels else None,
             worst_images=tuple(self._gallery.scenes),
-            warnings=(*source.warnings, *unjudged, *filter(notes.get, notes)),
+            warnings=(*source.warnings, *unjudged, *notes),
+            caps_reached=self._reached,
         )
 
     def _explained(self, place: int, cause: Cause, advisor: Advisor) -> Explained:

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from deploytool.boxes.caps import CapsReached
 from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.pairs import Cause
 from deploytool.spec.options import PixelRange
@@ -134,6 +135,7 @@ class Diagnosis:
     labels: LabelEvidence | None
     worst_images: tuple[Scene, ...]
     warnings: tuple[str, ...]
+    caps_reached: CapsReached
     pixel_range: PixelRange | None = None
 
 

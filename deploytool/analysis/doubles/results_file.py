@@ -28,6 +28,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.settings import settle
 from deploytool.spec.options import Request
+from deploytool.spec.suppression import MOST_BOXES
 
 PICTURES_MEASURED = 30
 MANY_EMPTY = 0.25
@@ -77,7 +78,8 @@ def from_results(
     )
     categories = np.arange(len(names)) if truth else None
     warnings = list(_doubts(image, len(ids)))
-    return Source(str(path), "final", settings, truth, categories, seen, warnings)
+    caps = settings.suppression.model_copy(update={"max_det": MOST_BOXES})  # the file does not show its own
+    return Source(str(path), "final", settings, truth, categories, seen, warnings, caps)
 
 
 def _images_of(

@@ -1,7 +1,7 @@
 """The boxes to examine, image by image, and how a model gives them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from deploytool.analysis.doubles.results import Kind
 from deploytool.analysis.prediction import EMULATED, require_sound
 from deploytool.analysis.unsuppressed import unsuppressed
+from deploytool.boxes.caps import rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
@@ -22,10 +23,12 @@ from deploytool.files import PathLike
 from deploytool.heads.detector import RawHead
 from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.progress import Progress
+from deploytool.runs.built_in import built_in_caps
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Output, Subject, sound
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import Cap, Suppression
+from deploytool.spec.targets import as_run_on
 
 # Final boxes are examined as they are, and the default suppression shows what it would do to them.
 AS_THEY_ARE: Layer = ("default for final boxes", {"conf": 0, "nms": "hard", "multi_label": False})
@@ -40,6 +43,7 @@ class Seen:
     boxes: Detections
     output: RawHead | None = None
     anchors: Indices | None = None  # each box's row in that output
+    rows_at_caps: Mapping[Cap, int] = field(default_factory=dict)  # inside a model that returns final boxes
 
     def in_picture(self, boxes: Detections) -> Detections:
         return self.placement.restore(boxes).upright() if self.placement else boxes
@@ -54,6 +58,7 @@ class Source:
     categories: Indices | None
     images: Iterator[Seen]
     warnings: Sequence[str]
+    caps: Suppression  # whose `max_det` and `max_candidates` cut its boxes
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -83,6 +88,9 @@ def from_model(
     contract = given.facts.contract
     if raw:
         subject, _, settings = raw
+        if contract and subject is not given:
+            settings = replace(settings, suppression=as_run_on(contract.target, settings.suppression))
+        caps = settings.suppression
     else:
         own = {"names": contract.names, "preprocess": contract.preprocess} if contract else {}
         layers: list[Layer] = [
@@ -91,6 +99,9 @@ def from_model(
             ("recording", {"preprocess": given.preprocess}),
         ]
         subject, settings = given, settle(request, given.facts, None, None, layers)
+        stated = settings.suppression.model_dump(include={"max_candidates"}, exclude_none=True)
+        caps = built_in_caps(given.facts, stated)
+        given.count_rows_at_caps()
     settings.suppression.require_sense()
     subject.require_threshold(settings.suppression.conf)
     known = contract.head if contract else subject.facts.head
@@ -103,6 +114,7 @@ def from_model(
         categories,
         _run(subject, files, settings, progress),
         [*subject.facts.objections, *[EMULATED] * subject.facts.emulated],
+        caps,
     )
 
 
@@ -118,7 +130,8 @@ def _seen(file: ImageFile, placement: Placement, given: Output, settings: Settin
     output, spec = sound(given), settings.suppression
     if isinstance(output, FinalBoxes):
         require_sound(output, f"'{label}' on '{file.name}'", settings.names)
-        return Seen(file, placement, examined(output.detections, spec))
+        rows = rows_at_caps(output, output.detections, spec)
+        return Seen(file, placement, examined(output.detections, spec), rows_at_caps=rows)
     anchors = output.above(spec.conf)
     anchor, kind = ranked_offers(anchors, spec)
     seen = Seen(file, placement, anchors.offered(anchor, kind))

@@ -27,7 +27,7 @@ from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, parse_options
 from deploytool.spec.suppression import MOST_BOXES, Method, Suppression
-from deploytool.spec.targets import Target, require_expressible
+from deploytool.spec.targets import Target, as_run_on, require_expressible
 
 LOW_AP50, MANY_UNJUDGED = 0.05, 0.25
 BOXES_PER_OBJECT = 1.5  # false and double boxes take places too
@@ -79,7 +79,7 @@ def tune(
     # Both halves take about as long.
     running, scoring = (_half(progress, half) for half in (0, 1))
 
-    bench = Bench(head, truth, categories, specs)
+    bench = Bench(head, truth, categories, [as_run_on(target or "onnxruntime", spec) for spec in specs])
     bench.run(subject, batches_for([subject], files, settings.preprocess, running))
     sample = Sample(bench.objects, truth.numbers, categories, bootstrap.resampled(len(files)), roomy.max_det)
     if not sample.objects:
