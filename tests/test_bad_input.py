@@ -167,7 +167,7 @@ def test_a_missing_runtime(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format_version": 3}, "upgrade"), ({"head": 3}, "damaged"), ({"format_version": "x"}, "damaged")],
+    [({"format_version": 4}, "upgrade"), ({"head": 3}, "damaged"), ({"format_version": "x"}, "damaged")],
 )
 def test_a_contract_that_cannot_be_read(cli, raw, exported, scenes, tmp_path, change, cause):
     model = edited(exported, tmp_path / "m.onnx", with_contract(contract_of(exported) | change))

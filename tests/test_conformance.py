@@ -185,9 +185,8 @@ def test_a_long_chain_of_boxes_that_each_overlap_only_the_next(falling, method, 
 @each_of()
 def test_thousands_of_boxes_in_one_cluster(method, target):
     head = head_of(classes=1)
-    assert assert_conforms(busy(head, 9000, spread=12), head, Suppression(nms=method, conf=0.001), target) > [
-        5
-    ]
+    spec = Suppression(nms=method, conf=0.001, max_candidates=None if target == "onnxruntime" else 3840)
+    assert assert_conforms(busy(head, 9000, spread=12), head, spec, target) > [5]
 
 
 @every_target

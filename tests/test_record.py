@@ -191,7 +191,7 @@ def test_a_recorded_fault_stays_a_fault(recordings, raw, exported, scenes, tmp_p
     [
         (
             "recording.json",
-            lambda content: content.replace(b'"format_version":3,"model"', b'"format_version":4,"model"'),
+            lambda content: content.replace(b'"format_version":4,"model"', b'"format_version":5,"model"'),
             "upgrade",
         ),
         ("recording.json", lambda content: content[:-9], "damaged"),

@@ -9,6 +9,7 @@ import numpy as np
 from deploytool.analysis.prediction import ImagePrediction
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import iou, outlines
+from deploytool.boxes.neighbours import BoxIndex, reach_of
 from deploytool.data.decoding import read_bgr
 from deploytool.data.pixels import Pixels
 from deploytool.reports.text import counted
@@ -77,14 +78,15 @@ def _drawn(pixels: Pixels, detections: Detections, class_name: Callable[[int], s
 
 def _stacks(ranked: Detections) -> list[tuple[int, int]]:
     """Boxes that all but coincide share one label: the best row of each stack, and its size."""
-    stacks, rest = [], np.arange(len(ranked))
-    while len(rest):
-        top, others = rest[0], rest[1:]
-        same = (ranked.classes[others] == ranked.classes[top]) & (
-            iou(ranked.shapes[top], ranked.shapes[others]) > STACKED_IOU
-        )
-        stacks.append((int(top), 1 + int(same.sum())))
-        rest = others[~same]
+    stacks, rest, shapes = [], np.ones(len(ranked), np.bool_), ranked.shapes
+    index = BoxIndex(reach := reach_of(shapes))
+    for top in range(len(ranked)):
+        if rest[top]:
+            near = index.near(reach[top])
+            others = near[rest[near] & (near > top) & (ranked.classes[near] == ranked.classes[top])]
+            same = others[iou(shapes[top], shapes[others]) > STACKED_IOU]
+            stacks.append((top, 1 + len(same)))
+            rest[same] = False
     return stacks
 
 
