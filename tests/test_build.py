@@ -191,7 +191,7 @@ def test_what_cannot_be_lowered_again_gets_a_command_that_works(cli, raw, engine
     settings = ["--class-group", "0,1", "--nms", "diou", "--preprocess", "stretch", "--names", "a,b,c"]
     cli("export", raw, "-o", out, "--max-candidates", 5000, "--precision", "fp16", *settings)
     before, result = contract_of(out), cli("build", out, "-o", engine)
-    assert result.refused("more candidates")
+    assert result.refused("--max-candidates is above")
     done = cli(*shlex.split(result.err.partition("try: deploytool ")[2]), "--json").json
     before["suppression"]["max_candidates"], before["head"]["outputs"] = 3840, ANY
     assert done["contract"] == before | {"target": "tensorrt", "source_sha256": ANY}

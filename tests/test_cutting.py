@@ -26,7 +26,7 @@ from tests.builders import anonymous, contract_of, edited, with_contract
 from tests.tails import V8, best_class, per_class, with_tail
 from tests.test_caps import TABLE, after_the_detector, among_the_best
 
-SPEC, SIZE = Suppression(), (256, 256)
+SPEC, SIZE = Suppression(max_candidates=3840), (256, 256)
 FOREIGN_SPEC = Suppression(conf=0.3, iou=0.6, max_det=50)
 PROBE = photo_like((1, 3, *SIZE), PRESETS["yolo"])
 

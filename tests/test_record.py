@@ -213,7 +213,7 @@ def test_a_recording_that_is_cut_short(cli, recordings, scenes, tmp_path):
     assert cli("verify", tmp_path / "r", recordings[1], "--images", scenes).refused("cut short")
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_format_opens_whole(version):
     verdict = deploytool.verify(
         RELEASED / f"format-{version}-raw.rec", RELEASED / f"format-{version}-final.rec"
@@ -221,5 +221,5 @@ def test_each_format_opens_whole(version):
     (comparison,) = verdict.comparisons
     assert (verdict.passed, verdict.images, verdict.runtimes) == (True, 2, ("pytorch", "onnxruntime"))
     assert comparison.counts.matched == comparison.counts.reference > 5
-    sizes = ["inconclusive"] * (version == 3)
+    sizes = ["inconclusive"] * (version >= 3)
     assert [probe.status for probe in comparison.probes] == ["passed", "passed", *sizes, "skipped", "skipped"]
