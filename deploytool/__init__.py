@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from deploytool.reports.saving import save_reports
     from deploytool.runs.record import Recorded, record
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # Loaded on first use, so that `deploytool --help` does not wait for ONNX Runtime.
 _HOMES = {
