@@ -1,17 +1,18 @@
 """Parts of a model, copied straight from its protobuf. This is much faster than rewriting the graph."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from deploytool.graph.load import inputs_of
+from deploytool.graph.load import describe, inputs_of
 from deploytool.graph.order import names_read
 from deploytool.graph.shapes import with_shapes
 
 MOST_OUTLINED_VALUES = 256
+MAKE_WEIGHTS = {"Constant", "DequantizeLinear"}
 
 
 def outline(source: onnx.ModelProto, dims: Sequence[int] = ()) -> onnx.ModelProto:
@@ -32,6 +33,20 @@ def outline(source: onnx.ModelProto, dims: Sequence[int] = ()) -> onnx.ModelProt
         for dim, size in zip(image.type.tensor_type.shape.dim, dims or [1], strict=False):
             dim.dim_value = dim.dim_value if dim.dim_value > 0 else size
     return with_shapes(model)
+
+
+def most_values(source: onnx.ModelProto, dims: Sequence[int]) -> int:
+    """Returns the size of the largest tensor that the model computes, of those that can be inferred."""
+
+    def sizes(graph: onnx.GraphProto) -> Iterator[int]:
+        weights = {node.output[0] for node in graph.node if node.op_type in MAKE_WEIGHTS}
+        for tensor in describe([*graph.value_info, *graph.output]):
+            if tensor.name not in weights:
+                yield math.prod(size for size in tensor.shape if isinstance(size, int))
+        for node in graph.node:
+            yield from (size for body in node.attribute if body.HasField("g") for size in sizes(body.g))
+
+    return max(sizes(outline(source, dims).graph), default=0)
 
 
 def sliced(

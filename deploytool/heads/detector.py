@@ -15,7 +15,7 @@ from deploytool.boxes.outputs import CAP_OUTPUTS, FinalBoxes, Outputs
 from deploytool.boxes.table import joined
 from deploytool.errors import InputError
 from deploytool.heads.survey import Survey, final_boxes, unknown_layout
-from deploytool.runtimes.model import Model
+from deploytool.runtimes.model import LARGE_VALUES, Model
 from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import Cap
 
@@ -53,6 +53,13 @@ def _is_unbatched(survey: Survey) -> bool:
     return len(shapes[0]) < 3 and shapes[0][1:] in ((4,), (6,))
 
 
+def _is_large(survey: Survey) -> bool:
+    """Whether one image takes so much memory that a batch is not worth it."""
+    dims = survey.shape.dims
+    returned = (tensor.size // dims[0] for tensor in survey.probed.values())
+    return max([survey.model.values_per_image(dims), *returned]) > LARGE_VALUES
+
+
 class Detector:
     def __init__(self, survey: Survey) -> None:
         if survey.refusal:
@@ -63,7 +70,7 @@ class Detector:
         self.size = survey.shape.size
         self.unbatched = _is_unbatched(survey)
         usual = min(
-            1 if self.unbatched else FREE_BATCH,
+            1 if self.unbatched or _is_large(survey) else FREE_BATCH,
             self.model.profile.max[0] if self.model.profile else FREE_BATCH,
         )
         self.batch_size = self.model.fixed_batch or survey.shape.given_batch or usual

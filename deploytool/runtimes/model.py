@@ -1,5 +1,6 @@
 """What every runtime offers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ from deploytool.spec.tensors import (
 )
 
 T = TypeVar("T")
+# In one tensor, for one image. YOLOv8x at 640 px is just under this, and YOLOv5n at 1280 px just over.
+LARGE_VALUES = 2**23
 
 
 @dataclass(eq=False)
@@ -123,6 +126,10 @@ class Model(ABC):
     @property
     def fixed_batch(self) -> int | None:
         return self.input.shape[0] if self.input.shape and isinstance(self.input.shape[0], int) else None
+
+    def values_per_image(self, dims: Sequence[int]) -> int:
+        """Returns the size of the largest tensor that it is known to need for an image of such a batch."""
+        return math.prod(dims[1:])
 
     @abstractmethod
     def run(self, tensor: NDArray[Any]) -> Outputs:

@@ -1,7 +1,7 @@
 """ONNX models, on ONNX Runtime's CPU provider."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ from deploytool.graph.flow import Flow
 from deploytool.graph.load import describe, inputs_of, load_onnx, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.precision import precision_of
+from deploytool.graph.slicing import most_values
 from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.runtimes.catalogue import Source
-from deploytool.runtimes.model import Model
-from deploytool.spec.tensors import Precision, bracketed
+from deploytool.runtimes.model import LARGE_VALUES, Model
+from deploytool.spec.tensors import TO_CHANNELS_LAST, Precision, bracketed
 
 FATAL_ONLY = 4  # errors are raised anyway, and would be printed twice
 
@@ -59,6 +60,8 @@ class OnnxModel(Model):
             emulated=needs_emulation(proto),
         )
         self.proto, self._path, self._allow_emulated = proto, path, allow_emulated
+        self._inferred_values: dict[tuple[int, ...], int] = {}
+        self._without_arena = False
 
     @classmethod
     def load(cls, path: Path, allow_emulated: bool = False) -> "OnnxModel":
@@ -82,8 +85,17 @@ class OnnxModel(Model):
             return OnnxModel(self.label, with_opset(self.proto, error.newest), self.files)
         return self
 
+    def values_per_image(self, dims: Sequence[int]) -> int:
+        batch = self.fixed_batch or 1
+        if (image := tuple(dims[1:])) not in self._inferred_values:
+            own = [batch, *image]
+            own = [own[axis] for axis in TO_CHANNELS_LAST] if self.is_channels_last else own
+            self._inferred_values[image] = most_values(self.proto, own) // batch
+        return max(super().values_per_image(dims), self._inferred_values[image])
+
     def run(self, tensor: NDArray[Any]) -> Outputs:
         feed = self.feed(tensor)
+        self._expect(max(self.values_per_image(tensor.shape), _most_per_image(feed.values())), len(tensor))
         session = self._session
         try:
             results = session.run(None, feed)
@@ -96,11 +108,23 @@ class OnnxModel(Model):
         if weights.folder.get():
             del self._session  # a large model has room for one at a time
         named = zip(self.outputs, results, strict=True)
-        return {output.name: result for output, result in named if output.dtype != "unknown"}
+        outputs = {output.name: result for output, result in named if output.dtype != "unknown"}
+        self._expect(_most_per_image(outputs.values()), len(tensor))
+        return outputs
+
+    def _expect(self, values_per_image: int, images: int) -> None:
+        """Does without an arena from the first large run on.
+
+        An arena saves up to a third of the time. But it takes twice the memory, and keeps it between runs.
+        """
+        large = values_per_image > LARGE_VALUES and values_per_image * images > 2 * LARGE_VALUES
+        if large and self.runtime == "onnxruntime" and not self._without_arena:
+            self._without_arena = True
+            vars(self).pop("_session", None)
 
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
-        options = session_options()
+        options = session_options(arena=not self._without_arena)
         content = self._content(options)
         try:
             return self._start(content, options)
@@ -147,9 +171,9 @@ class OnnxModel(Model):
 
 def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) -> Outputs:
     """Once, for a model whose outputs need not declare their types."""
-    options = session_options()
+    options = session_options(arena=False)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = options.enable_mem_reuse = False  # reuse trusts stale shape annotations
+    options.enable_mem_reuse = False  # reuse trusts stale shape annotations
     try:
         session = onnxruntime.InferenceSession(
             _serialised(proto, options), options, providers=["CPUExecutionProvider"]
@@ -172,12 +196,17 @@ def _serialised(proto: onnx.ModelProto, options: onnxruntime.SessionOptions) -> 
     return content
 
 
-def session_options() -> onnxruntime.SessionOptions:
+def _most_per_image(tensors: Iterable[NDArray[Any]]) -> int:
+    return max((tensor[0].size for tensor in tensors if tensor.ndim > 2 and tensor.size), default=0)
+
+
+def session_options(arena: bool = True) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     # Threads left spinning after a run would take cores from the runtime that goes next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if weights.folder.get():
+    if weights.folder.get() or not arena:
         weights.give_memory_back()
-        options.enable_cpu_mem_arena = False  # any output would keep the whole arena alive
+        # Any output would keep the whole arena alive, and a pattern takes a run's memory all at once.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     return options

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploytool.graph.builder import Value
+from deploytool.graph.sparse.labels import Labels
 from deploytool.graph.sparse.maps import SparseMaps, as_constant
-from deploytool.graph.sparse.tracing import Block, Labels, Picked, Tracer
+from deploytool.graph.sparse.tracing import Block, Picked, Tracer
 
 
 class Columns:

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from deploytool.graph.builder import Builder, Value
+from deploytool.graph.sparse.labels import Labels
 from deploytool.graph.sparse.observed import Observed, UnprovenError, producer
-from deploytool.graph.sparse.tracing import Labels, Tracer
+from deploytool.graph.sparse.tracing import Tracer
 from deploytool.spec.head import Head
 from deploytool.spec.suppression import Suppression
 

@@ -13,6 +13,7 @@ from deploytool.graph.builder import Builder, Value
 from deploytool.graph.select import flagged
 from deploytool.graph.sparse.columns import Columns
 from deploytool.graph.sparse.gate import chosen_cells, gates_of
+from deploytool.graph.sparse.labels import broadcast_where_constant, distinct
 from deploytool.graph.sparse.maps import SparseMaps
 from deploytool.graph.sparse.observed import Observed, UnprovenError, ancestry
 from deploytool.graph.sparse.tracing import Picked, Tracer
@@ -106,17 +107,19 @@ def _traced_table(
         raise UnprovenError("its outputs are not float32")
     traced = [tracer.trace(outputs[name].tensor) for name in names]
     column, cell = (
-        np.moveaxis(joined(dict(zip(names, labels, strict=True)), head, NUMPY), head.channel_axis, 2)[
-            0
-        ].astype(np.int32)
+        broadcast_where_constant(
+            np.moveaxis(joined(dict(zip(names, labels, strict=True)), head, NUMPY), head.channel_axis, 2)
+        )
         for labels in zip(*traced, strict=True)
     )
-    if (cell != cell[:, :1]).any():
+    if distinct(cell).shape[2] > 1:
         raise UnprovenError("an anchor's values come from several cells")
-    anchors, levels = tracer.by_cell(cell[:, 0])
+    places, levels = tracer.by_cell(cell[..., :1].astype(np.int32))
     if len(levels) < len(tracer.sizes):
         raise UnprovenError("it computes a level that it does not return")
-    return tracer.picked(column[anchors].reshape(len(anchors), -1), levels), anchors.astype(np.int32)
+    return tracer.picked(column, places, levels), places.rows(
+        np.arange(cell.shape[1], dtype=np.int32)[None, :, None]
+    )
 
 
 def _at_the_chosen(

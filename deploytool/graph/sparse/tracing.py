@@ -16,10 +16,10 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from deploytool.boxes.geometry import Floats
+from deploytool.graph.sparse.labels import Labels, Places, broadcast_where_constant, concatenated, distinct
 from deploytool.graph.sparse.observed import Observed, UnprovenError, producer
 from deploytool.spec.head import Size
 
-Labels = NDArray[np.int32]
 Picked = dict[int, Labels]  # for each level, some of its columns
 
 ELEMENTWISE = {
@@ -96,11 +96,12 @@ class Tracer:
                 traced = self._along_an_axis(node, shape)
             else:
                 traced = self._moved(node, tensor, shape)
-            self._known[tensor.name] = traced
+            self._known[tensor.name] = Traced(*map(broadcast_where_constant, traced))
         return self._known[tensor.name]
 
-    def by_cell(self, cell: Labels) -> tuple[NDArray[np.intp], tuple[int, ...]]:
-        """The elements' places as [cells,width], and the levels that those cells make up."""
+    def by_cell(self, cell: Labels) -> tuple[Places, tuple[int, ...]]:
+        """Where each cell's elements are, and the levels that those cells make up."""
+        shape, cell = cell.shape, distinct(cell)
         counts = np.bincount(cell.ravel(), minlength=self.cells(len(self.sizes) - 1).stop)
         levels = tuple(level for level in range(len(self.sizes)) if counts[self.cells(level)].any())
         if not levels or len({*np.concatenate([counts[self.cells(level)] for level in levels]).tolist()}) > 1:
@@ -109,15 +110,17 @@ class Tracer:
         order = np.argsort(
             cell.ravel().astype(np.uint16 if len(counts) <= 2**16 else np.int32), kind="stable"
         )
-        return order.reshape(np.count_nonzero(counts), -1), levels
+        return Places(order.reshape(np.count_nonzero(counts), -1), cell.shape, shape), levels
 
-    def picked(self, columns: Labels, levels: tuple[int, ...]) -> Picked:
-        """From [cells,width]."""
+    def picked(self, columns: NDArray[Any], places: Places, levels: tuple[int, ...]) -> Picked:
+        """Returns the columns of a cell on each level."""
         ends = np.cumsum([len(self.cells(level)) for level in levels])
-        parts = dict(zip(levels, np.split(columns, ends[:-1]), strict=True))
-        if any((part != part[0]).any() for part in parts.values()):
-            raise UnprovenError("the cells of a level are not all computed alike")
-        return {level: part[0].copy() for level, part in parts.items()}
+        picked = {}
+        for level, own in zip(levels, places.split(ends[:-1]), strict=True):
+            if (row := own.common_row(columns)) is None:
+                raise UnprovenError("the cells of a level are not all computed alike")
+            picked[level] = row.astype(np.int32)
+        return picked
 
     def _block(self, width: int, levels: tuple[int, ...], tensor: gs.Tensor, *recipe: Any) -> Labels:
         first = self.blocks[-1].first + self.blocks[-1].width if self.blocks else 0
@@ -137,7 +140,7 @@ class Tracer:
     def _moved(self, node: gs.Node, output: gs.Tensor, shape: tuple[int, ...]) -> Traced:
         if node.op == "Concat":
             axis, parts = self._axis(node, node.attrs["axis"], len(shape)), list(map(self.trace, node.inputs))
-            return Traced(*(np.concatenate(labels, axis) for labels in zip(*parts, strict=True)))
+            return Traced(*(concatenated(labels, axis) for labels in zip(*parts, strict=True)))
         source = self.trace(node.inputs[0])
         move = self._rearrangement(node, output, source.cell.ndim) if node.op in REARRANGES else np.asarray
         return Traced(*(move(labels).reshape(shape) for labels in source))
@@ -175,37 +178,37 @@ class Tracer:
         traced = {each.name: self.trace(each) for each in node.inputs if self.observed.varies(each)}
         cell, *others = (np.broadcast_to(each.cell, shape) for each in traced.values())
         if any(each.cell.ndim != len(shape) for each in traced.values()) or any(
-            (each != cell).any() for each in others
+            (distinct(each) != distinct(cell)).any() for each in others
         ):
             raise UnprovenError(f"the {node.op} that makes '{node.outputs[0].name}' mixes cells")
         places, levels = self.by_cell(cell)
 
         def operand(tensor: gs.Tensor) -> Picked | Floats | None:
             if tensor.name in traced:
-                return self.picked(np.broadcast_to(traced[tensor.name].column, shape).ravel()[places], levels)
+                return self.picked(np.broadcast_to(traced[tensor.name].column, shape), places, levels)
             if not tensor.name or (value := self.observed.value(tensor)).size == 1:
                 return None
             images = np.broadcast_to(value, (self.batch, *shape[1:]))
-            if (images != images[0]).any():
+            if (distinct(images) != distinct(images[0])).any():
                 raise UnprovenError(f"'{tensor.name}' differs within a batch")
-            table: Floats = images[0].ravel()[places]
-            return table[:1] if (table == table[0]).all() else table
+            row = places.common_row(images[:1])
+            return places.rows(images[:1]) if row is None else row[None]
 
-        columns = self._block(places.shape[1], levels, node.outputs[0], list(map(operand, node.inputs)))
-        return Traced(_spread(columns, places, shape), cell)
+        columns = self._block(places.width, levels, node.outputs[0], list(map(operand, node.inputs)))
+        return Traced(places.spread(columns), cell)
 
     def _along_an_axis(self, node: gs.Node, shape: tuple[int, ...]) -> Traced:
         source = self.trace(node.inputs[0])
         axis, weights = self._axis_and_weights(node, source.cell.ndim)
         column, cell = (np.moveaxis(labels, axis, -1) for labels in source)
-        if (cell != cell[..., :1]).any():
+        if (distinct(cell) != distinct(cell)[..., :1]).any():
             raise UnprovenError(f"the {node.op} that makes '{node.outputs[0].name}' mixes cells")
         run = cell.shape[-1]
-        places, levels = self.by_cell(cell[..., 0])
-        operand = self.picked(column.reshape(-1, run)[places].reshape(len(places), -1), levels)
+        places, levels = self.by_cell(cell[..., :1])
+        operand = self.picked(column, places, levels)
         results = weights[0].shape[1] if weights else run
-        columns = self._block(places.shape[1] * results, levels, node.outputs[0], [operand], run, weights)
-        starts = _spread(columns[::results], places, (*cell.shape[:-1], 1))
+        columns = self._block(places.width * results, levels, node.outputs[0], [operand], run, weights)
+        starts = distinct(places.spread(columns[::results]))
         labels = np.broadcast_arrays(starts + np.arange(results, dtype=np.int32), cell[..., :1])
         return Traced(*(np.moveaxis(each, -1, axis).reshape(shape) for each in labels))
 
@@ -247,9 +250,3 @@ def _starts_the_tail(node: gs.Node) -> bool:
     if node.op == "Conv":
         return not any(each.op in ("Softmax", "Transpose", "Reshape") for each in node.inputs[0].inputs)
     return node.op not in ELEMENTWISE | RESHAPES | REARRANGES | ALONG_AN_AXIS
-
-
-def _spread(columns: Labels, places: NDArray[np.intp], shape: tuple[int, ...]) -> Labels:
-    labels = np.empty(places.size, np.int32)
-    labels[places] = columns
-    return labels.reshape(shape)
