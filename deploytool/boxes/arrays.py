@@ -50,7 +50,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class _NumPy:
+class NumPyOperations:
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return np.asarray(values, dtype)
 
@@ -86,4 +86,4 @@ class _NumPy:
         return _ELEMENTWISE[op](value, *others)
 
 
-NUMPY: Operations = _NumPy()
+NUMPY: Operations = NumPyOperations()

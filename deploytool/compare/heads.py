@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
 
 import numpy as np
 
 from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import channels_first, class_probabilities, decode_batch
-from deploytool.boxes.detections import Anchors
+from deploytool.boxes.detections import Extras, rows_of
 from deploytool.boxes.geometry import Floats, Indices, Mask, blocks, well_formed
 from deploytool.compare.closeness import SIGMOID_ERROR, corner_slack
 from deploytool.compare.extras import close_extras
@@ -92,12 +91,36 @@ def compare_heads(
 
 
 @dataclass(frozen=True, eq=False)
-class _ImagePair:
-    expected: Anchors
-    actual: Anchors
+class _Side:
+    """One image's head, decoded. Its scores are a view of its table wherever they can be."""
+
+    boxes_xyxy: Floats
+    extras: Extras
+    best_scores: Floats
+    labels: Indices  # all 0, unless they are compared
     # [N,columns]. An objectness is a column of its own, since a product of two small factors is unreadable.
-    expected_scores: Floats
-    actual_scores: Floats
+    scores: Floats
+    order: Indices | None = None  # of the rows of `scores`, which are too many to copy
+
+    @classmethod
+    def read(cls, table: HeadTable, by_factors: bool, labelled: bool) -> "_Side":
+        (decoded,) = decode_batch(table.tensor[None], table.head, table.size)
+        labels = decoded.scores.argmax(1) if labelled else np.zeros(table.anchors, np.intp)
+        scores = _score_factors(table) if by_factors else decoded.scores
+        return cls(decoded.boxes_xyxy, decoded.extras, decoded.scores.max(1), labels, scores)
+
+    def reordered(self, rows: Indices) -> "_Side":
+        boxes, extras = self.boxes_xyxy[rows], rows_of(self.extras, rows)
+        return _Side(boxes, extras, self.best_scores[rows], self.labels[rows], self.scores, rows)
+
+    def scores_at(self, rows: slice, columns: slice) -> Floats:
+        return self.scores[rows if self.order is None else self.order[rows], columns]
+
+
+@dataclass(frozen=True, eq=False)
+class _ImagePair:
+    expected: _Side
+    actual: _Side
     columns: Indices  # the class of each
     error: float  # of a probability
     labelled: bool  # a row has a score for one class only
@@ -105,29 +128,25 @@ class _ImagePair:
     @classmethod
     def read(cls, expected: HeadTable, actual: HeadTable, tolerances: Tolerances) -> "_ImagePair":
         sides = expected, actual
-        decoded = [decode_batch(side.tensor[None], side.head, side.size)[0] for side in sides]
-        scores, columns = [side.scores for side in decoded], np.arange(expected.head.classes)
-        error = max(SIGMOID_ERROR, tolerances.score_step)
-        if all(side.head.objectness and side.head.powers == expected.head.powers for side in sides):
-            scores, columns = [_score_factors(side) for side in sides], np.append(OBJECTNESS, columns)
+        columns, error = np.arange(expected.head.classes), max(SIGMOID_ERROR, tolerances.score_step)
+        by_factors = all(side.head.objectness and side.head.powers == expected.head.powers for side in sides)
+        if by_factors:
+            columns = np.append(OBJECTNESS, columns)
         else:
             error **= min(power for side in sides for power in side.head.powers if power)
         labelled = any("label" in side.head.roles for side in sides)
-        return cls(decoded[0], decoded[1], scores[0], scores[1], columns, error, labelled)
+        first, second = (_Side.read(side, by_factors, labelled) for side in sides)
+        return cls(first, second, columns, error, labelled)
 
-    @cached_property
-    def best_scores(self) -> Floats:
-        return np.asarray(self.expected.scores.max(1))
-
-    @cached_property
-    def _compared_scores(self) -> tuple[Floats, Floats]:
+    def _compared_scores(self, rows: slice, columns: slice) -> tuple[Floats, Floats]:
         """Where a row shows only its best class, that class may differ if the row is background."""
+        expected, actual = self.expected, self.actual
         if not self.labelled:
-            return self.expected_scores, self.actual_scores
-        labels, best = self.expected.scores.argmax(1), self.actual.scores.max(1)
-        same = (self.actual.scores.argmax(1) == labels) | (best < BACKGROUND)
-        one_hot = labels[:, None] == self.columns
-        return one_hot * self.best_scores[:, None], one_hot * (best * same)[:, None]
+            return expected.scores_at(rows, columns), actual.scores_at(rows, columns)
+        labels, best = expected.labels[rows], actual.best_scores[rows]
+        same = (actual.labels[rows] == labels) | (best < BACKGROUND)
+        one_hot = labels[:, None] == self.columns[columns]
+        return one_hot * expected.best_scores[rows, None], one_hot * (best * same)[:, None]
 
     def paired_by_box(self) -> "_ImagePair":
         """Returns the pair with the candidate's rows reordered, each beside the reference's nearest one."""
@@ -135,26 +154,22 @@ class _ImagePair:
 
         expected, actual = (
             np.nan_to_num(
-                np.column_stack(
-                    [side.boxes_xyxy, side.scores.max(1), side.scores.argmax(1) * 1e4 * self.labelled]
-                ),
-                posinf=0,
-                neginf=0,
+                np.column_stack([side.boxes_xyxy, side.best_scores, side.labels * 1e4]), posinf=0, neginf=0
             )
             for side in (self.expected, self.actual)
         )
         rows = np.asarray(KDTree(actual).query(expected)[1], np.intp)
-        return replace(self, actual=self.actual[rows], actual_scores=self.actual_scores[rows])
+        return replace(self, actual=self.actual.reordered(rows))
 
     def are_all_tied(self, tolerances: Tolerances) -> bool:
         """Whether any row could have been picked, as in an untrained model, and the boxes spread alike."""
-        best = _logit(np.stack([self.expected.scores.max(1), self.actual.scores.max(1)]), self.error)
+        best = _logit(np.stack([self.expected.best_scores, self.actual.best_scores]), self.error)
         spreads = [np.std(side.boxes_xyxy, axis=0).sum() for side in (self.expected, self.actual)]
         return bool(np.ptp(best) <= tolerances.logit and max(spreads) <= 2 * min(spreads))
 
     def logit_errors(self, rows: slice, columns: slice, tolerances: Tolerances) -> Floats:
         """Returns the gap in logits beyond the probabilities' own errors, or NaN where both are near 0."""
-        expected, actual = (scores[rows, columns] for scores in self._compared_scores)
+        expected, actual = self._compared_scores(rows, columns)
         low, high = np.minimum(expected, actual), np.maximum(expected, actual)
         with np.errstate(all="ignore"):
             # Near 1, a probability in half precision has no digits left for its logit.
@@ -169,11 +184,10 @@ class _ImagePair:
 
 def _score_factors(side: HeadTable) -> Floats:
     head, channels = side.head, channels_first(side.tensor[None], side.head)
-    objectness = channels[:, head.span("objectness")]
+    if head.scores == "probabilities":
+        return channels[0, head.span("objectness", "classes")].T
     with np.errstate(all="ignore"):
-        objectness = (
-            objectness if head.scores == "probabilities" else NUMPY.elementwise("Sigmoid", objectness)
-        )
+        objectness = NUMPY.elementwise("Sigmoid", channels[:, head.span("objectness")])
         classes = class_probabilities(channels[:, head.span("classes")], head, NUMPY)
     return np.hstack([objectness[0].T, classes[0].T])
 
@@ -248,7 +262,9 @@ def _close_parts(image: _ImagePair, level: Level, share: float, tolerances: Tole
     """Returns, for that share of the level's best anchors, whether each one's box and extras are close."""
     rows = np.arange(level.rows.start, level.rows.stop)
     if share < 1:
-        rows = rows[np.argsort(-image.best_scores[rows])[: max(FEWEST_VALUES, int(share * len(rows)))]]
+        rows = rows[
+            np.argsort(-image.expected.best_scores[rows])[: max(FEWEST_VALUES, int(share * len(rows)))]
+        ]
     boxes = image.expected.boxes_xyxy[rows]
     with np.errstate(all="ignore"):
         close = np.abs(boxes - image.actual.boxes_xyxy[rows]) <= corner_slack(boxes, tolerances)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -29,6 +29,18 @@ class Batch:
         return Batch(
             self.files[one], self.placements[one], self.tensor[one], self.preprocess, self.digests[one]
         )
+
+
+def without_pixels(batch: Batch) -> Batch:
+    """Returns the batch with a tensor that has its size and no images, until `with_pixels` reads them."""
+    return replace(batch, tensor=batch.tensor[:0].copy())
+
+
+def with_pixels(batch: Batch) -> Batch:
+    if batch.tensor.ndim != 4:  # a recording's images never had any
+        return batch
+    (read,) = stream(batch.files, batch.tensor.shape[2:], batch.preprocess, len(batch.files), None)
+    return replace(batch, tensor=read.tensor)
 
 
 def stream(

@@ -103,9 +103,12 @@ def with_head(source: onnx.ModelProto, cut: Cut) -> onnx.ModelProto:
 
 
 def planted(
-    source: onnx.ModelProto, values: Mapping[str, NDArray[Any]], also: Sequence[str] = ()
+    source: onnx.ModelProto, values: Mapping[str, NDArray[Any]], most_boxes: int, also: Sequence[str] = ()
 ) -> onnx.ModelProto:
-    """The model with these values in place of the tensors, and with the tensors in `also` as more outputs."""
+    """The model with these values in place of the tensors, and with the tensors in `also` as more outputs.
+
+    An NMS stops at `most_boxes` of a class. With no score threshold, it could go on to keep every anchor.
+    """
     # A proof plants many scenes, so the network is left behind before the graph is rewritten.
     starts = [declared(name, array.dtype) for name, array in values.items()]
     graph = gs.import_onnx(sliced(source, source.graph.output, starts))
@@ -124,6 +127,9 @@ def planted(
             else each
             for each in node.inputs
         ]
+        if len(node.inputs) > 2 and node.inputs[2].name:
+            limit = Value(builder, node.inputs[2], np.dtype(np.int64))
+            node.inputs[2] = limit.where(limit < most_boxes, most_boxes).tensor
     for tensor in (tensors[name] for name in also if tensors[name] not in graph.outputs):
         tensor.dtype = np.dtype(np.float32) if tensor.dtype is None else tensor.dtype
         graph.outputs.append(tensor)

@@ -14,6 +14,8 @@ from deploytool.graph.builder import Value
 from deploytool.spec.head import Head, Size
 from deploytool.spec.suppression import Suppression
 
+MOST_SUMMED_CLASSES = 1000  # the background scores of more add up to any threshold
+
 
 @dataclass(frozen=True)
 class HeadFacts:
@@ -71,9 +73,12 @@ def select_by_data(found: Decoded, head: Head, spec: Suppression) -> Candidates:
 def promising(raw: Value, head: Head, conf: float) -> tuple[Value, Value]:
     """The channels [B,channels,M] of the anchors that may pass, and those anchors [B,M]."""
     # The margin covers rounding in the bound, also where a GPU sums in reduced precision.
-    index = flagged(~(_score_bound(raw, head) < conf * 0.99 - 1e-7 * head.classes))
+    summed = head.classes if head.classes <= MOST_SUMMED_CLASSES else 1
+    index = flagged(~(_score_bound(raw, head) < conf * 0.99 - 1e-7 * summed))
     if head.channel_axis == 1:
-        return raw.take(index.unsqueeze(1).expand([1, head.channels, 1]), axis=2), index
+        # These indices can be as many as the head's values.
+        places = index.cast(np.int32).unsqueeze(1).expand([1, head.channels, 1])
+        return raw.take(places, axis=2), index
     return raw.take_rows(index).transpose(0, 2, 1), index
 
 
@@ -140,11 +145,17 @@ def _score_bound(raw: Value, head: Head) -> Value:
         return factor
     counted, classes = np.zeros(head.channels, np.bool_), head.span("classes")
     counted[classes] = np.arange(head.classes) != head.background
-    if head.scores != "probabilities":
-        logits = raw.apply(
+    many = head.classes > MOST_SUMMED_CLASSES
+    if many or head.scores != "probabilities":
+        values = raw.apply(
             "Slice", *(builder.constant([each]) for each in (classes.start, classes.stop, axis))
         )
-        raw, counted = class_probabilities(logits, head, builder, axis), counted[classes]
+        raw, counted = class_probabilities(values, head, builder, axis), counted[classes]
+    if many:
+        if head.background is not None:
+            raw = raw * builder.constant(counted[:, None] if axis == 1 else counted, np.float32)
+        # A maximum may lose an anchor's other classes to its one NaN, which the sum then shows.
+        return (raw.max(axis) + _weighted_sum(raw, counted, axis) * 0).reshape([0, -1])
     # A sum bounds the maximum. A score of -inf must not hide the anchor's other classes.
     return _weighted_sum(raw, counted, axis).reshape([0, -1]).apply("Abs")
 

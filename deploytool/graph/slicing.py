@@ -12,7 +12,6 @@ from deploytool.graph.order import names_read
 from deploytool.graph.shapes import with_shapes
 
 MOST_OUTLINED_VALUES = 256
-MAKE_WEIGHTS = {"Constant", "DequantizeLinear"}
 
 
 def outline(source: onnx.ModelProto, dims: Sequence[int] = ()) -> onnx.ModelProto:
@@ -39,10 +38,8 @@ def most_values(source: onnx.ModelProto, dims: Sequence[int]) -> int:
     """Returns the size of the largest tensor that the model computes, of those that can be inferred."""
 
     def sizes(graph: onnx.GraphProto) -> Iterator[int]:
-        weights = {node.output[0] for node in graph.node if node.op_type in MAKE_WEIGHTS}
         for tensor in describe([*graph.value_info, *graph.output]):
-            if tensor.name not in weights:
-                yield math.prod(size for size in tensor.shape if isinstance(size, int))
+            yield math.prod(size for size in tensor.shape if isinstance(size, int))
         for node in graph.node:
             yield from (size for body in node.attribute if body.HasField("g") for size in sizes(body.g))
 

@@ -68,9 +68,9 @@ class Detector:
         if survey.shape.size is None:
             raise not_for_images(self.model)
         self.size = survey.shape.size
-        self.unbatched = _is_unbatched(survey)
+        self.unbatched, self.is_large = _is_unbatched(survey), _is_large(survey)
         usual = min(
-            1 if self.unbatched or _is_large(survey) else FREE_BATCH,
+            1 if self.unbatched or self.is_large else FREE_BATCH,
             self.model.profile.max[0] if self.model.profile else FREE_BATCH,
         )
         self.batch_size = self.model.fixed_batch or survey.shape.given_batch or usual

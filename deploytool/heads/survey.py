@@ -40,6 +40,15 @@ class Survey:
     reading: Reading | None = None
     refusal: InputError | None = None  # why the outputs can be read neither as a head nor as final boxes
 
+    def without_head_values(self) -> "Survey":
+        """Returns the survey with only the shapes of a raw head's outputs, which may be very large."""
+        if not self.reading:
+            return self
+        shapes = {
+            name: np.broadcast_to(np.float32(np.nan), tensor.shape) for name, tensor in self.probed.items()
+        }
+        return replace(self, probed=shapes)
+
 
 def nms_in_graph(model: Model) -> NmsState:
     """Present or missing, by the operators alone. Nothing is run."""

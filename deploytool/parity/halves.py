@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.outputs import FinalBoxes
@@ -104,7 +105,7 @@ def _compare_networks(
 ) -> HeadDifference | None:
     """Returns None if the two heads do not have the same anchors and classes."""
     pairs = []
-    for image in images[:HEAD_IMAGES]:
+    for image in islice(images, HEAD_IMAGES):
         (ours,), (theirs,) = reference.run(image), candidate.run(image)
         if not (isinstance(ours, RawHead) and isinstance(theirs, RawHead)):
             return None

@@ -9,7 +9,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.compare.budgets import FEWEST_EXCUSES
 from deploytool.compare.judging import Judge, Judgement, describe_counts
-from deploytool.parity.reference import Reference
+from deploytool.parity.reference import Expected
 from deploytool.parity.results import Cause, Finding, Probe
 from deploytool.runs.subject import BatchOutputs, Crash, HeadOutput, Output, Placed
 from deploytool.spec.head import Size
@@ -37,13 +37,12 @@ class ProbeJudge:
     """Judges a candidate's outputs for the inputs of the probes."""
 
     judge: Judge
-    reference: Reference
     boxes_of: Callable[[HeadOutput | FinalBoxes], Detections]  # of the candidate
     known_defects: Container[str]  # which are reported already
 
-    def blank(self, output: Output, truth: Output) -> Outcome:
+    def blank(self, output: Output, truth: Expected | None) -> Outcome:
         # Every pixel is rounded alike, so errors add up, and boxes that a network sees there are unsteady.
-        imagines = not isinstance(truth, Crash) and len(self.reference.read(truth)[0]) > 0
+        imagines = truth is not None and len(truth[0]) > 0
         unsteady = imagines and self.judge.tolerances.tail_share > 0
         if (fault := self._fault(output, None if unsteady else truth)) is None:
             return Outcome(Probe("blank", "passed", "a blank image"))
@@ -57,9 +56,9 @@ class ProbeJudge:
 
     def positions(self, outputs: BatchOutputs) -> Outcome:
         """The candidate is held to itself, so that none of its other faults is blamed on the batch."""
-        if not outputs:
-            return Outcome(Probe("batch", "skipped", "it takes one image at a time"))
-        for position, (placed, baseline) in outputs.items():
+        places = 0
+        for position, placed, baseline in outputs:
+            places += 1
             fault = self._fault(placed, None) or self._fault(baseline, None)
             if not (fault or isinstance(placed, Crash) or isinstance(baseline, Crash)):
                 expected = self.boxes_of(baseline)
@@ -77,11 +76,13 @@ class ProbeJudge:
                     Finding("batch-dependent", message, hint),
                     Cause("batch-position", "an image's boxes depend on its batch", hint),
                 )
-        return Outcome(Probe("batch", "passed", f"distinct images in {len(outputs)} places"))
+        if not places:
+            return Outcome(Probe("batch", "skipped", "it takes one image at a time"))
+        return Outcome(Probe("batch", "passed", f"distinct images in {places} places"))
 
-    def sizes(self, outputs: Mapping[Size, Output], truths: Mapping[Size, Output | None]) -> Outcome:
+    def sizes(self, outputs: Mapping[Size, Output], truths: Mapping[Size, Expected | None]) -> Outcome:
         """A size that the reference cannot be run at is only checked for crashes and malformed rows."""
-        compared = [size for size, truth in truths.items() if not isinstance(truth, Crash | None)]
+        compared = [size for size, truth in truths.items() if truth is not None]
         runs_somewhere = not all(isinstance(output, Crash) for output in outputs.values())
         for size, output in outputs.items():
             # A network may have a smallest size, or need multiples of a large stride.
@@ -103,7 +104,7 @@ class ProbeJudge:
             )
         return Outcome(Probe("sizes", "passed", listed))
 
-    def paths(self, paths: Placed, truth: Output, image: str) -> Outcome:
+    def paths(self, paths: Placed, truth: Expected, image: str) -> Outcome:
         """Photos may all take one branch of a sparse head. Busy images and `build` take the other."""
         faults = {name: fault for name, output in paths.items() if (fault := self._fault(output, truth))}
         if not faults:
@@ -119,13 +120,13 @@ class ProbeJudge:
             Cause("one-path", f"the {name} branch of its head is wrong, and the other is right", hint),
         )
 
-    def _fault(self, output: Output, truth: Output | None) -> str | None:
+    def _fault(self, output: Output, truth: Expected | None) -> str | None:
         if isinstance(output, Crash):
             return f"crashes: {output.message}"
         for defect in output.defects() if isinstance(output, FinalBoxes) else ():
             if defect not in self.known_defects:
                 return f"returns {defect}"
-        if truth is None or isinstance(truth, Crash):
+        if truth is None:
             return None
-        expected, anchors = self.reference.read(truth)
+        expected, anchors = truth
         return describe_fault(self.judge(expected, self.boxes_of(output), anchors), self.judge.tolerances)

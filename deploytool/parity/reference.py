@@ -1,6 +1,6 @@
 """The side that is taken to be right, and the check that it is at least plausible."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,8 +9,10 @@ from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import postprocess
 from deploytool.heads import evidence
 from deploytool.parity.results import Finding
-from deploytool.runs.subject import HeadOutput, Subject
+from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 from deploytool.spec.suppression import Suppression
+
+Expected = tuple[Detections, Anchors | None]  # the boxes, and those anchors of a raw head that a judge needs
 
 
 class Reference:
@@ -21,22 +23,26 @@ class Reference:
         subject.require_threshold(spec.conf)
         self.subject, self._spec, self._floor = subject, spec, floor
         self.shares_decoding = False
-        self._sample: HeadOutput | None = None
-        self._sample_boxes = -1
+        self._objections: Sequence[str] = ()  # to the head of the busiest image
+        self._most_boxes = -1
         self._extent = 0.0
         self._boxes = self._outside = 0
         self._defects: dict[str, None] = {}
 
-    def read(self, output: HeadOutput | FinalBoxes) -> tuple[Detections, Anchors | None]:
+    def read(self, output: HeadOutput | FinalBoxes) -> Expected:
         if isinstance(output, FinalBoxes):
             return output.detections, None
         anchors, own = output.above(self._floor), self.subject.makers_boxes(output, self._spec)
         self.shares_decoding |= own is None
         return postprocess(anchors, self._spec) if own is None else own, anchors
 
+    def read_probe(self, output: Output | None) -> Expected | None:
+        """Returns None for a probe that the reference crashes on or cannot be given."""
+        return None if isinstance(output, Crash | None) else self.read(output)
+
     def note(self, output: HeadOutput | FinalBoxes, detections: Detections) -> None:
-        if not isinstance(output, FinalBoxes) and len(detections) > self._sample_boxes:
-            self._sample, self._sample_boxes = output, len(detections)
+        if not isinstance(output, FinalBoxes) and len(detections) > self._most_boxes:
+            self._objections, self._most_boxes = self.subject.objections(output), len(detections)
         boxes, (height, width) = detections.boxes_xyxy, self.subject.facts.input_size
         self._extent = max(self._extent, float(np.abs(boxes).max(initial=0)))
         self._boxes += len(boxes)
@@ -45,7 +51,7 @@ class Reference:
 
     def implausibilities(self) -> Iterator[Finding]:
         """Two sides that share a wrong decoding agree perfectly, so agreement is not enough."""
-        reasons = [*self._defects, *(self.subject.objections(self._sample) if self._sample else ())]
+        reasons = [*self._defects, *self._objections]
         if not reasons and (huddle := evidence.huddled(self._extent, self.subject.facts.input_size)):
             reasons.append(huddle)
         if self._outside > self._boxes / 2:

@@ -11,7 +11,7 @@ from deploytool.compare.closeness import score_slack
 from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
-from deploytool.data.batches import Batch
+from deploytool.data.batches import Batch, with_pixels, without_pixels
 from deploytool.parity.accuracy import Scorecard, accuracy_findings
 from deploytool.parity.caps import CapTally
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
@@ -24,7 +24,7 @@ from deploytool.parity.gallery import Gallery
 from deploytool.parity.halves import HEAD_IMAGES, probe_halves
 from deploytool.parity.limits import broken_limits
 from deploytool.parity.probes import Outcome, ProbeJudge
-from deploytool.parity.reference import Reference
+from deploytool.parity.reference import Expected, Reference
 from deploytool.parity.results import Cause, Comparison, Finding, Run, Stage, Unexercised
 from deploytool.parity.tally import Tally
 from deploytool.runs.probe_images import BusiestImages, probed_corner
@@ -47,9 +47,9 @@ def run_of(subject: Subject) -> Run:
 
 @dataclass(frozen=True, eq=False)
 class _ProbedImage:
-    image: Batch
-    truth: Truth
-    output: Output
+    image: Batch  # without its pixels
+    truth: Expected
+    corner: Sequence[float]
 
 
 class Trial:
@@ -100,7 +100,8 @@ class Trial:
         self._reference.note(truth, expected)
         is_busiest, recorded = self._busiest.add(image, len(expected)), self.candidate.probed_tensor
         if image.digests[0] == recorded if recorded else is_busiest:
-            self._probed = _ProbedImage(image, truth, output)
+            corner = probed_corner(output, self.candidate.facts.input_size)
+            self._probed = _ProbedImage(without_pixels(image), (expected, anchors), corner)
         if anchors and not self._saw_suppression:
             unsuppressed = candidates(anchors, spec)[: spec.max_det]
             matched = len(match(unsuppressed, expected, tolerances).iou)
@@ -147,7 +148,7 @@ class Trial:
             findings.append(Finding("candidate-crashed", message, "see what the probes found"))
         return findings
 
-    def conclude(self, preprocess: Preprocess, blank: Output) -> Comparison:
+    def conclude(self, preprocess: Preprocess) -> Comparison:
         tally, claims = self.tally, self.claims
         accuracy = self._scorecard.accuracy() if self._scorecard else None
         findings = self.findings_without_matching()
@@ -157,7 +158,7 @@ class Trial:
             )
             examined = _Examination([], [], [cause], (), None)
         else:
-            examined = self._examine(preprocess, blank)
+            examined = self._examine(preprocess)
         findings += [*examined.findings, *accuracy_findings(accuracy)]
         unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or self._judge.spec.nms == "none")
         shown = any(cause.code == "nms-missing" for cause in examined.causes)
@@ -204,16 +205,14 @@ class Trial:
             unexercised=self._unexercised(examined.heads),
         )
 
-    def _examine(self, preprocess: Preprocess, blank: Output) -> "_Examination":
+    def _examine(self, preprocess: Preprocess) -> "_Examination":
         """Judges the sample as a whole, runs the probes, and looks for the cause of what fails."""
         judge, settings, reference = self._judge, self.claims.settings, self._reference.subject
         wrong_extras = list(self._extras.findings())
         proven = reference.facts.head is not None
         differences = list(self.tally.findings(proven, settings.names or (), bool(wrong_extras)))
-        halves = probe_halves(
-            reference, self.candidate, settings, self._busiest.images, judge, self._exact_judge
-        )
-        on_inputs = list(self._probe_inputs(preprocess, blank))
+        halves = probe_halves(reference, self.candidate, settings, self._busiest, judge, self._exact_judge)
+        on_inputs = list(self._probe_inputs(preprocess))
 
         findings = [*differences, *wrong_extras]
         causes: list[Cause] = []
@@ -237,19 +236,21 @@ class Trial:
         causes += list(malformations(self._defects, causes))
         return _Examination([*on_inputs, *halves.outcomes], findings, causes, stages, halves.heads)
 
-    def _probe_inputs(self, preprocess: Preprocess, blank: Output) -> Iterator[Outcome]:
+    def _probe_inputs(self, preprocess: Preprocess) -> Iterator[Outcome]:
         assert self._probed
-        candidate, image = self.candidate, self._probed.image
-        judge = ProbeJudge(self._judge, self._reference, self._boxes_of, self._defects)
+        candidate, reference = self.candidate, self._reference
+        judge = ProbeJudge(self._judge, self._boxes_of, self._defects)
+        blank = reference.read_probe(reference.subject.on_blank(preprocess))
         yield judge.blank(candidate.on_blank(preprocess), blank)
-        yield judge.positions(candidate.at_each_position(self._busiest.images))
+        yield judge.positions(candidate.at_each_position(self._busiest))
+        image, corner = with_pixels(self._probed.image), self._probed.corner
         if paths := candidate.on_each_path(image):
             yield judge.paths(paths, self._probed.truth, image.files[0].name)
-        corner = probed_corner(self._probed.output, candidate.facts.input_size)
         if sizes := candidate.at_other_sizes(image, corner):
-            yield judge.sizes(
-                sizes, {size: self._reference.subject.at_size(image, corner, size) for size in sizes}
-            )
+            truths = {
+                size: reference.read_probe(reference.subject.at_size(image, corner, size)) for size in sizes
+            }
+            yield judge.sizes(sizes, truths)
 
     def _unexercised(self, heads: HeadDifference | None) -> Unexercised:
         head = self.claims.head

@@ -7,6 +7,7 @@ from typing import get_args
 
 from typing_extensions import Unpack
 
+from deploytool.data.batches import Batch
 from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import CannotRunError, InputError
@@ -88,16 +89,20 @@ def verify(
         trials.append(Trial(first, candidate, claims, rounding, overrides, scorecard))
     preprocess = _shared_preprocess(trials)
     for batch in batches_for(subjects, files, preprocess, progress):
-        truths = list(map(sound, first.run(batch)))
-        for trial in trials:
-            for index, output in enumerate(trial.candidate.run(batch)):
-                trial.add(batch.only(index), truths[index], output)
+        _add_batch(batch, first, trials)
+    del batch  # the probes need the room
 
     _require_boxes(trials, min_boxes, len(named))
-    blank = first.on_blank(preprocess)
-    comparisons = tuple(trial.conclude(preprocess, blank) for trial in trials)
+    comparisons = tuple(trial.conclude(preprocess) for trial in trials)
     passed = all(each.passed for each in comparisons)
     return Verdict(passed, runtimes, len(named), first.facts.input_size, run_of(first), comparisons)
+
+
+def _add_batch(batch: Batch, reference: Subject, trials: Sequence[Trial]) -> None:
+    truths = list(map(sound, reference.run(batch)))
+    for trial in trials:
+        for index, output in enumerate(trial.candidate.run(batch)):
+            trial.add(batch.only(index), truths[index], output)
 
 
 def _ap_drop(labels: PathLike | None, given: float | None) -> float:

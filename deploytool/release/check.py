@@ -46,9 +46,12 @@ def check_whole_model(
             source, result, spliced.head, tensor, probes[0], itemgetter(spliced.head_tensor)
         )
         boxes += require_reference_boxes(outputs, outputs[spliced.head_tensor], spliced, _size_of(tensor))
+        if not boxes:
+            settings = woken_settings(outputs[spliced.head_tensor], spliced, _size_of(tensor))
+        del outputs  # the next run needs the room
     if boxes:
         return boxes
-    woken = splice_again(woken_settings(outputs[spliced.head_tensor], spliced, _size_of(tensor)))
+    woken = splice_again(settings)
     outputs = _with_head_exposed(woken, source.label).run(tensor)
     return require_reference_boxes(outputs, outputs[woken.head_tensor], woken, _size_of(tensor))
 
@@ -62,7 +65,8 @@ def check_conversion(source: Model, network: Model, head: Head, probes: Sequence
 
 def woken_settings(table: Floats, spliced: Spliced, size: Size | None) -> Suppression:
     """A trained model finds nothing in a probe, and a runtime may fuse its last nodes with our first."""
-    best = np.nan_to_num(decode_batch(table[:1], spliced.head, size)[0].scores).max(1)
+    scores = decode_batch(table[:1], spliced.head, size)[0].scores
+    best = np.nan_to_num(np.fmax.reduce(scores, axis=1))
     # Under this, a root of a sigmoid would be mostly its error.
     head = spliced.head
     floor = 0.0 if head.scores == "probabilities" or head.powers == (1, 1) else FAINTEST_ROOT
@@ -123,15 +127,16 @@ def _run_like_source(
 ) -> Outputs:
     hint = "another --opset" if result.precision == source.precision else "leave --precision out"
     hint = hint if tensor is first else SHAPE_HINT
-    expected = source.run(tensor)
     at = bracketed(tensor.shape)
     problem = f"on an input of {at}, the {result.precision} ONNX model differs from '{source.label}'"
+    # The result needs more memory than its source, so it runs while no other head is kept.
     try:
         outputs = result.run(tensor)
     except InputError as error:
+        source.run(tensor)  # if it fails too, the fault is its own
         raise CheckFailedError(problem, *error.details[:1], hint=hint) from error
     precisions = [source.precision, result.precision]
-    if reason := _head_difference(expected, table_in(outputs), head, _size_of(tensor), precisions):
+    if reason := _head_difference(source.run(tensor), table_in(outputs), head, _size_of(tensor), precisions):
         raise CheckFailedError(problem, reason, hint=hint)
     return outputs
 
@@ -165,9 +170,9 @@ def _head_difference(
 def require_reference_boxes(outputs: Outputs, raw: Floats, spliced: Spliced, size: Size | None) -> int:
     own = {name: tensor for name, tensor in outputs.items() if name != spliced.head_tensor}
     results = read_final(own, len(raw), spliced.head.extras, form="flat") or []
-    images = decode_batch(raw, spliced.head, size)
-    if len(results) != len(images) or not all(
-        _conforms(*pair, spliced) for pair in zip(results, images, strict=True)
+    if len(results) != len(raw) or not all(
+        _conforms(result, decode_batch(table[None], spliced.head, size)[0], spliced)
+        for result, table in zip(results, raw, strict=True)
     ):
         raise CheckFailedError(
             "the spliced nodes do not give the reference's boxes, so nothing was written",

@@ -12,9 +12,7 @@ FAINT = 1e-6  # a probability whose logit is finite
 def crowded_head(head: Head, conf: float, anchors: int) -> Floats:
     """An empty image, then one with clusters of boxes whose scores lie on both sides of `conf`."""
     rng, count = np.random.default_rng(0), min(anchors, CROWD)
-    channels = np.zeros((2, head.channels, anchors), np.float32)
-    crowd = channels[:, :, :count]
-    crowd[:] = rng.uniform(0, 1, crowd.shape)
+    crowd = rng.uniform(0, 1, (2, head.channels, count)).astype(np.float32)
     crowd[:, head.span("box")] = _boxes(head, count, rng)
     crowd[:, head.span(*SCORING)] = 0
     if head.objectness:
@@ -27,12 +25,15 @@ def crowded_head(head: Head, conf: float, anchors: int) -> Floats:
             crowd[1, head.span("classes").start + kinds, np.arange(count)] = scores
     if head.powers[1] == 0:
         crowd[1, head.span("objectness")] = scores
+    # One more anchor stands for all that lie beyond the crowd.
+    channels = np.pad(crowd, [(0, 0), (0, 0), (0, 1)])
     if head.scores != "probabilities":
         values = np.clip(channels[:, head.span(*SCORING)], FAINT, 1 - FAINT)
         if head.background is not None and "classes" in head.roles:
             values[:, head.objectness + head.background] = 0.5
         channels[:, head.span(*SCORING)] = np.log(values / (1 - values))
-    return np.ascontiguousarray(np.moveaxis(channels, 1, head.channel_axis))
+    table = np.moveaxis(channels, 1, head.channel_axis)
+    return table.take(np.minimum(np.arange(anchors), count), axis=3 - head.channel_axis)
 
 
 def _boxes(head: Head, count: int, rng: np.random.Generator) -> Floats:

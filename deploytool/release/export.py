@@ -1,6 +1,5 @@
 """`export`: convert, splice, check, write."""
 
-import dataclasses
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +32,7 @@ from deploytool.release.conversion import Dynamic, at_any_size, other_shapes, ru
 from deploytool.release.form import Form, doubts_of_consumers
 from deploytool.release.free_axes import Faults, try_free_axes, with_faulty_axes_fixed
 from deploytool.release.recovery import Recovered, Removal, recover_head
-from deploytool.release.splicing import spliced_and_checked
+from deploytool.release.splicing import probed_facts, spliced_and_checked
 from deploytool.release.strip import Stripped, refuse_idle_options, write_raw_head
 from deploytool.release.triton import require_config_path, triton_config
 from deploytool.release.written import Written
@@ -203,11 +202,11 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
     settings = recovered.settle(request) if recovered else settle(request, converted, reading.head)
     settings.suppression.require_sense()
     _refuse_lost_batch(source, reading.head, shape)
+    facts, surveyed = probed_facts(surveyed, reading.head), surveyed.without_head_values()
     faults = try_free_axes(converted, reading.head, shape, settings.preprocess)
     if faults.batch or faults.size:
         _refuse_to_fix_dynamic_axes(raw, faults)
         converted = with_faulty_axes_fixed(converted, surveyed, reading.head, faults)
-        surveyed = dataclasses.replace(surveyed, model=converted)
     head, odd_shapes = at_any_size(converted, reading.head, shape)
     contract = _contract(raw, head, settings, form)
     network = in_precision(in_order(converted.proto), form.precision, source.label)
@@ -220,7 +219,7 @@ def _write(raw: _Network, request: Request, asked: Asked, form: Form, optimize: 
         *odd_shapes,
     ]
     ready = converted if network is converted.proto else OnnxModel(source.label, network)
-    spliced, boxes, why_dense = spliced_and_checked(original, ready, surveyed, contract, shapes, optimize)
+    spliced, boxes, why_dense = spliced_and_checked(original, ready, facts, contract, shapes, optimize)
 
     inputs, outputs = inputs_of(spliced.model), describe(spliced.model.graph.output)
     opset = opset_of(spliced.model)

@@ -7,7 +7,7 @@ import numpy as np
 
 from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.decode import channels_first
-from deploytool.boxes.geometry import Floats
+from deploytool.boxes.geometry import Floats, blocks
 from deploytool.boxes.table import joined
 from deploytool.errors import InputError
 from deploytool.graph.shapes import fix_axes
@@ -43,6 +43,15 @@ class Faults:
         if self.size:
             size = "x".join(map(str, shape.dims[2:]))
             yield f"the image size is now fixed at {size}: it was declared free, but {self.size}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Coverage:
+    """How a head covers an image of one size."""
+
+    anchors: int
+    reach: Floats  # the x and the y that nearly all its boxes' centres stay under
+    sides: Floats  # the image's width and height
 
 
 def try_free_axes(network: Model, head: Head, shape: InputShape, preprocess: Preprocess) -> Faults:
@@ -83,12 +92,14 @@ def _batch_fault(network: Model, head: Head, shape: InputShape, preprocess: Prep
     # Dynamic quantisation takes its scales from the whole batch, and a TopK picks among near ties.
     share = EXACT_SHARE if network.precision == "fp32" and not head.one_to_one else NOISY_SHARE
     for index, actual in enumerate(together):
-        expected = np.concatenate([parts[index] for parts in alone])
-        if actual.shape != expected.shape or len(actual) != PROBED_BATCH:
+        expected = [image for parts in alone for image in parts[index]]
+        if len(actual) != PROBED_BATCH or [image.shape for image in expected] != [actual[0].shape] * len(
+            actual
+        ):
             return f"a batch of {PROBED_BATCH} does not give one head for each image"
-        contrast = np.abs(expected - np.roll(expected, 1, axis=0)).mean()
-        slack = share * contrast + LAST_BITS * (1 + np.abs(expected).mean())
-        if any(error.mean() > slack for error in np.abs(actual - expected)):
+        contrast = np.mean(list(map(_mean_gap, expected, [*expected[1:], expected[0]])))
+        slack = share * contrast + LAST_BITS * (1 + np.mean([_mean_gap(image, 0) for image in expected]))
+        if any(gap > slack for gap in map(_mean_gap, actual, expected)):
             return f"an image in a batch of {PROBED_BATCH} gives other results than it does alone"
     return None
 
@@ -103,13 +114,22 @@ def _parts(network: Model, head: Head, images: Floats) -> list[Floats]:
     table = np.sort(table, axis=2) if head.one_to_one else table
     parts = [table[:, head.span(role)] for role in head.widths]
     parts += [outputs[head.prototypes].astype(np.float32)] if head.prototypes else []
-    return [np.nan_to_num(part, posinf=0, neginf=0) for part in parts]
+    return parts
+
+
+def _mean_gap(first: Floats, second: Floats | float) -> float:
+    """Returns the mean absolute difference. A value that is not finite counts as 0."""
+    pair, total = np.broadcast_arrays(first, np.asarray(second, np.float32)), 0.0
+    for rows in blocks(len(first), first.size // len(first)):
+        ours, theirs = (np.where(np.isfinite(side[rows]), side[rows], 0) for side in pair)
+        total += float(np.abs(ours - theirs).sum())
+    return total / first.size
 
 
 def _size_fault(network: Model, head: Head, shape: InputShape, preprocess: Preprocess) -> str | None:
     if not (others := resized_shapes(network, shape)):
         return None
-    fits = {}
+    coverages = {}
     for dims in (shape.dims, *others):
         try:
             outputs = network.run(photo_like(dims, preprocess))
@@ -117,42 +137,36 @@ def _size_fault(network: Model, head: Head, shape: InputShape, preprocess: Prepr
             return f"it fails on an input of {bracketed(dims)}"
         if not (fit := next(Fitter(outputs, (dims[2], dims[3]), dims[0]).fits(head), None)):
             return f"on an input of {bracketed(dims)} its outputs do not fit its head"
-        fits[dims] = fit
-    usual = fits.pop(shape.dims)
+        coverages[dims] = _Coverage(fit.anchors, _reach(fit), np.array(dims[:1:-1], np.float32))
+        del outputs, fit  # the next run needs the room
+    usual = coverages.pop(shape.dims)
     # Queries, or a resize inside the network, give as many rows at every size.
-    constant_rows = all(fit.anchors == usual.anchors for fit in fits.values())
+    constant_rows = all(coverage.anchors == usual.anchors for coverage in coverages.values())
     few_queries = constant_rows and usual.anchors <= MOST_QUERIES
     if head.has_grid or head.one_to_one or few_queries:
         return None
-    for dims, fit in fits.items():
-        if not (constant_rows or _anchors_follow(usual, fit)):
-            return f"on an input of {bracketed(dims)} its {fit.anchors} anchors do not cover the image"
-        if not _boxes_follow(usual, fit):
+    for dims, coverage in coverages.items():
+        if not (constant_rows or _anchors_follow(usual, coverage)):
+            return f"on an input of {bracketed(dims)} its {coverage.anchors} anchors do not cover the image"
+        if not _boxes_follow(usual, coverage):
             return f"on an input of {bracketed(dims)} its boxes do not follow the size"
     return None
 
 
-def _anchors_follow(usual: Fit, resized: Fit) -> bool:
+def _anchors_follow(usual: _Coverage, resized: _Coverage) -> bool:
     """Tells whether there are about as many anchors for each pixel as at the usual size."""
-    before, after = (fit.anchors / _sides(fit).prod() for fit in (usual, resized))
+    before, after = (coverage.anchors / coverage.sides.prod() for coverage in (usual, resized))
     return bool(abs(after / before - 1) <= ANCHOR_DENSITY_SLACK)
 
 
-def _boxes_follow(usual: Fit, resized: Fit) -> bool:
+def _boxes_follow(usual: _Coverage, resized: _Coverage) -> bool:
     """Tells whether boxes that reach the far edges of the usual image also reach those of a larger one."""
-    growth, share = _sides(resized) - _sides(usual), _reach(usual) / _sides(usual)
-    shortfall = share * _sides(resized) - _reach(resized)
+    growth, share = resized.sides - usual.sides, usual.reach / usual.sides
+    shortfall = share * resized.sides - resized.reach
     telling = (growth > 0) & (np.abs(share - 1) < REACH_SLACK)
     return not (telling & (shortfall > growth / 2)).any()
 
 
 def _reach(fit: Fit) -> Floats:
-    """Returns the x and the y that nearly all the boxes' centres stay under."""
     boxes = np.nan_to_num(fit.decoded.boxes_xyxy, posinf=0, neginf=0)
     return np.asarray(np.quantile(boxes[:, :2] / 2 + boxes[:, 2:] / 2, REACH_QUANTILE, axis=0))
-
-
-def _sides(fit: Fit) -> Floats:
-    """Returns the width and the height of the fit's image."""
-    assert fit.size
-    return np.array(fit.size[::-1], np.float32)

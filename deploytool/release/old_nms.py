@@ -25,6 +25,7 @@ from deploytool.spec.head import BOX_CHANNELS
 from deploytool.spec.tolerances import TOLERANCES, Tolerances
 
 FEWEST_BOXES, MOST_BOXES = 6, 100  # between these, a scene has one box of every class
+MOST_KEPT = 2 * MOST_BOXES  # of a class, which leaves room for boxes that are not the scene's to show
 MARGIN = 0.002  # a few steps of a score in fp16
 BACKGROUND = 1e-6  # a score whose logit is finite
 
@@ -55,7 +56,7 @@ class OldNms:
         )
         scene = self._scene(np.arange(count), np.linspace(0, cut.head.classes - 1, count).astype(np.intp))
         values = _laid_out(scene, np.arange(count), cut)
-        (raw,) = self._run(with_head(planted(self.proto, values, also=list(values)), cut)).values()
+        (raw,) = self._run(with_head(planted(self.proto, values, MOST_KEPT, also=list(values)), cut)).values()
         anchors = decode_batch(raw, cut.head)[0]
         scores = anchors.scores[:count]
         in_head = Detections(anchors.boxes_xyxy[:count], scores.max(1), scores.argmax(1))
@@ -99,7 +100,7 @@ class OldNms:
         looked_up = (
             [own_name(name) for name in (*self.bare.inputs[:2], *self.bare.outputs)] if self.bare else []
         )
-        outputs = self._run(planted(self.proto, values, looked_up[:2]))
+        outputs = self._run(planted(self.proto, values, MOST_KEPT, looked_up[:2]))
         table = _looked_up(*(outputs[name] for name in looked_up)) if self.bare else _first_image(outputs)
         tolerances = TOLERANCES["fp32" if cut.parts[0].dtype == np.float32 else "fp16"]
         codings = [scene.boxes_xyxy, *([to_cxcywh(scene.boxes_xyxy)] if self.takes_centres else [])]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.table import joined
@@ -50,14 +52,21 @@ def _checked(
 ) -> tuple[Spliced, int]:
     """Against the head as it was: the model, then both its paths under a threshold that lets boxes in."""
     result, label = under_contract(network.proto, facts, contract, plan), f"the export of {network.label}"
-    tables = [joined(network.run(tensor), facts.head, NUMPY) for tensor in probes]
-    boxes = require_reference_boxes(
-        OnnxModel(label, result.model).run(probes[0]), tables[0], result, facts.size
-    )
 
-    settings = woken_settings(tables[-1], result, facts.size)
+    def table_for(tensor: Floats) -> Floats:
+        """A head may be too large to keep while another model runs."""
+        return np.asarray(joined(network.run(tensor), facts.head, NUMPY))
+
+    outputs = OnnxModel(label, result.model).run(probes[0])
+    table = table_for(probes[0])
+    boxes = require_reference_boxes(outputs, table, result, facts.size)
+    settings = woken_settings(table, result, facts.size) if len(probes) == 1 else None
+    del table
+
+    settings = settings or woken_settings(table_for(probes[-1][:1]), result, facts.size)
     woken = under_contract(network.proto, facts, contract.model_copy(update={"suppression": settings}), plan)
-    steered = Steered(label, woken.model)
+    steered, paths = Steered(label, woken.model), []
     for steered.sparse in (True, False):
-        boxes += require_reference_boxes(steered.run(probes[-1]), tables[-1], woken, facts.size)
-    return result, boxes
+        paths.append(steered.run(probes[-1]))
+    table = table_for(probes[-1])
+    return result, boxes + sum(require_reference_boxes(path, table, woken, facts.size) for path in paths)

@@ -24,13 +24,15 @@ from deploytool.spec.suppression import Suppression
 def spliced_and_checked(
     original: Model,
     network: OnnxModel,
-    surveyed: Survey,
+    facts: HeadFacts,
     contract: Contract,
     shapes: Sequence[tuple[int, ...]],
     optimize: bool,
 ) -> tuple[Spliced, int, str | None]:
     """With the number of boxes that it was checked on, and why its head is not sparse."""
-    facts, why_dense = _facts(surveyed, contract.head), None
+    facts, why_dense = replace(facts, head=contract.head), None
+    if not all(isinstance(size, int) for size in network.input.shape[1:] or ["unknown"]):
+        facts = replace(facts, anchors=None, size=None)
     probes = [photo_like(dims, contract.preprocess) for dims in shapes]
 
     def dense(spec: Suppression) -> Spliced:
@@ -49,7 +51,7 @@ def spliced_and_checked(
         check_conversion(original, network, facts.head, probes)
     return (
         spliced,
-        boxes + _on_a_crowd(facts, contract, surveyed.shape.size, opset_of(spliced.model)),
+        boxes + _on_a_crowd(facts, contract, contract.input_size, opset_of(spliced.model)),
         why_dense,
     )
 
@@ -61,9 +63,8 @@ def _on_a_crowd(facts: HeadFacts, contract: Contract, size: Size | None, opset: 
     return check_postprocessing(alone, crowd)
 
 
-def _facts(surveyed: Survey, head: Head) -> HeadFacts:
+def probed_facts(surveyed: Survey, head: Head) -> HeadFacts:
+    """Returns what the probe shows of the head, at the probe's size."""
     fit = Fit(head, surveyed.probed, surveyed.shape.size)
     bounded = head.scores != "probabilities" or are_probabilities(fit.values(*SCORING))
-    if all(isinstance(size, int) for size in surveyed.model.input.shape[1:] or ["unknown"]):
-        return HeadFacts(head, fit.anchors, bounded, fit.size)
-    return HeadFacts(head, None, bounded)
+    return HeadFacts(head, fit.anchors, bounded, fit.size)

@@ -36,9 +36,9 @@ LARGEST_PROBED_BATCH = 32
 
 class Live(Subject):
     def __init__(self, surveyed: Survey) -> None:
-        self._detector = detector = Detector(surveyed)
+        self.survey, reading = surveyed.without_head_values(), surveyed.reading
+        self._detector = detector = Detector(self.survey)
         self._model = model = surveyed.model
-        self.survey, reading = surveyed, surveyed.reading
         caps = {} if reading else caps_of(surveyed)
         self.label, self.files = model.label, (*model.files, *model.imported)
         self.facts = Facts(
@@ -70,23 +70,23 @@ class Live(Subject):
         return self._run(blank_tensor(self.facts.input_size, preprocess)[None], preprocess)[0]
 
     def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
-        size, preprocess = self.probed_batch, images[0].preprocess
-        if size == 1:
-            return {}
-        batch = distinct_tensors(images, size)
+        """Yields as it goes, so that the raw heads of only one run are kept."""
+        if (size := self.probed_batch) == 1:
+            return
+        preprocess, batch = images[0].preprocess, distinct_tensors(images, size)
+        together = self._run_together(batch, preprocess)
         # An image is never alone in a fixed batch, so there it is moved to another place.
-        if self._model.fixed_batch:
-            order = np.roll(np.arange(size), 1)
-            moved = self._run(batch[order], preprocess, size)
-            elsewhere = [moved[place] for place in np.argsort(order)]
-        else:
-            elsewhere = list(self._run(batch, preprocess, 1))
-        together = self._run(batch, preprocess, size)
-        outputs = {
-            f"at position {place + 1} of {size}": (together[place], elsewhere[place]) for place in range(size)
-        }
-        after_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), batch[0]])
-        return {**outputs, "after a blank image": (self._run(after_blank, preprocess, size)[1], elsewhere[0])}
+        moved = self._run(np.roll(batch, 1, 0), preprocess, size) if self._model.fixed_batch else None
+
+        def elsewhere(place: int) -> Output:
+            return moved[(place + 1) % size] if moved else self._run(batch[place, None], preprocess)[0]
+
+        first = elsewhere(0)
+        for place in range(size):
+            yield f"at position {place + 1} of {size}", together[place], elsewhere(place) if place else first
+        del together
+        batch = np.stack([blank_tensor(self.facts.input_size, preprocess), batch[0]])
+        yield "after a blank image", self._run_together(batch, preprocess)[1], first
 
     def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
         return {size: self.at_size(image, corner, size) for size in self._other_sizes()}
@@ -143,6 +143,22 @@ class Live(Subject):
 
     def _run(self, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None) -> Sequence[Output]:
         return _outputs_or_crashes(self._detector, tensor, preprocess, batch_size)
+
+    def _run_together(self, batch: Floats, preprocess: Preprocess) -> Sequence[Output]:
+        """Runs the images as one batch, however large they are."""
+        model, large = self._model, self._detector.is_large
+        if (
+            large
+            and isinstance(model, OnnxModel)
+            and model.runtime == "onnxruntime"
+            and not model.fixed_batch
+        ):
+            detector = Detector(replace(self.survey, model=model.image_by_image(batch.shape)))
+            outputs = _outputs_or_crashes(detector, batch, preprocess, self.probed_batch)
+            # Only the file's own crash is a finding.
+            if not isinstance(outputs[0], Crash):
+                return outputs
+        return self._run(batch, preprocess, self.probed_batch)
 
     def _other_sizes(self) -> list[Size]:
         model, usual = self._model, self.facts.input_size

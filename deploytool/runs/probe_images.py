@@ -1,13 +1,12 @@
 """The inputs of the batch and size probes, which are made from the images with the most boxes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from deploytool.boxes.geometry import Floats
 from deploytool.boxes.outputs import FinalBoxes
-from deploytool.data.batches import Batch
+from deploytool.data.batches import Batch, with_pixels, without_pixels
 from deploytool.data.pixels import blank_tensor
 from deploytool.runs.subject import Output
 from deploytool.spec.head import Size
@@ -15,8 +14,11 @@ from deploytool.spec.head import Size
 MARGIN_PX = 16
 
 
-class BusiestImages:
-    """Keeps up to `count` images. Of those with equally many boxes, the earlier comes first."""
+class BusiestImages(Sequence[Batch]):
+    """Up to `count` images that have boxes, or else the first. Among equals, the earlier comes first.
+
+    It keeps no pixels, but reads an image again when it is asked for.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -26,26 +28,24 @@ class BusiestImages:
         """Returns whether it is the busiest so far."""
         rank = sum(most >= boxes for most, _ in self._kept)
         if rank < self._count:
-            # A view would keep its whole batch in memory.
-            self._kept.insert(rank, (boxes, replace(image, tensor=image.tensor.copy())))
+            self._kept.insert(rank, (boxes, without_pixels(image)))
             del self._kept[self._count :]
         return rank == 0
 
-    @property
-    def images(self) -> list[Batch]:
-        """Those that have boxes, or else the first."""
-        return [image for boxes, image in self._kept if boxes] or [self._kept[0][1]]
+    def __len__(self) -> int:
+        return sum(boxes > 0 for boxes, _ in self._kept) or len(self._kept[:1])
+
+    def __getitem__(self, rank: int) -> Batch:  # type: ignore[override]
+        return with_pixels(self._kept[: len(self)][rank][1])
 
 
 def distinct_tensors(images: Sequence[Batch], count: int) -> Floats:
     """Returns a batch of the images, each rolled by another distance, so that no two have the same boxes."""
-    width = images[0].tensor.shape[3]
-    return np.stack(
-        [
-            np.roll(images[place % len(images)].tensor[0], place * width // (count + 1), 2)
-            for place in range(count)
-        ]
-    )
+    batch = np.empty((count, *images[0].tensor.shape[1:]), np.float32)
+    for place in range(count):
+        distance = place * batch.shape[3] // (count + 1)
+        batch[place] = np.roll(images[place % len(images)].tensor[0], distance, 2)
+    return batch
 
 
 def probed_corner(output: Output, size: Size) -> Sequence[float]:

@@ -122,10 +122,17 @@ class _Writer:
                 self._busiest_output = output
 
     def manifest(self, preprocess: Preprocess, path: Path) -> Manifest:
-        subject, image, output = self._subject, self._busiest.images[0], self._busiest_output
+        subject, output = self._subject, self._busiest_output
         assert output is not None
-        positions = subject.at_each_position(self._busiest.images)
-        sizes = subject.at_other_sizes(image, probed_corner(output, subject.facts.input_size))
+        objections = () if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output))
+        corner = probed_corner(output, subject.facts.input_size)
+        self._busiest_output = output = None  # the probes need the room
+        positions = [
+            (position, self._store(placed)[0], self._store(baseline)[0])
+            for position, placed, baseline in subject.at_each_position(self._busiest)
+        ]
+        image = self._busiest[0]
+        sizes = subject.at_other_sizes(image, corner)
         folder = path.resolve().parent
         return Manifest(
             model=subject.facts,
@@ -137,12 +144,12 @@ class _Writer:
             preprocess=preprocess,
             score_floor=self._floor,
             makers_suppression=self._spec if any(each.output.makers_table for each in self._images) else None,
-            objections=() if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output)),
+            objections=objections,
             images=tuple(self._images),
             blank=self._store(subject.on_blank(preprocess))[0],
             probed_tensor=image.digests[0],
-            positions={position: self._store(placed)[0] for position, (placed, _) in positions.items()},
-            baselines={position: self._store(baseline)[0] for position, (_, baseline) in positions.items()},
+            positions={position: placed for position, placed, _ in positions},
+            baselines={position: baseline for position, _, baseline in positions},
             sizes=tuple((size, self._store(resized)[0]) for size, resized in sizes.items()),
             paths={name: self._store(each)[0] for name, each in subject.on_each_path(image).items()},
         )

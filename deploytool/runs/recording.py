@@ -125,10 +125,10 @@ class Recording(Subject):
     def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
         manifest = self.manifest
         probed = manifest.positions.get("alone", self._by_tensor[manifest.probed_tensor].output)
-        return {
-            position: (self._output(stored), self._output(manifest.baselines.get(position, probed)))
+        return [
+            (position, self._output(stored), self._output(manifest.baselines.get(position, probed)))
             for position, stored in manifest.positions.items()
-        }
+        ]
 
     def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
         return {size: self._output(stored) for size, stored in self.manifest.sizes}

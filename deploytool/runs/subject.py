@@ -1,7 +1,7 @@
 """What the commands that read images need of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -66,8 +66,8 @@ class Crash:
 
 Output = HeadOutput | FinalBoxes | Crash
 Placed = Mapping[str, Output]  # by the way that an image took through the model
-# By a place in a batch: an image's output there, and its output alone or in another place.
-BatchOutputs = Mapping[str, tuple[Output, Output]]
+# Each place in a batch, an image's output there, and its output alone or in another place.
+BatchOutputs = Iterable[tuple[str, Output, Output]]
 
 
 def sound(output: Output) -> HeadOutput | FinalBoxes:

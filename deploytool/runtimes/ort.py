@@ -17,6 +17,7 @@ from deploytool.graph.annotations import drop_stale_shapes
 from deploytool.graph.emulate import emulated, needs_emulation
 from deploytool.graph.external import for_a_runtime
 from deploytool.graph.flow import Flow
+from deploytool.graph.image_by_image import image_by_image
 from deploytool.graph.load import describe, inputs_of, load_onnx, metadata_of
 from deploytool.graph.opset import opset_of, with_opset
 from deploytool.graph.precision import precision_of
@@ -85,18 +86,30 @@ class OnnxModel(Model):
             return OnnxModel(self.label, with_opset(self.proto, error.newest), self.files)
         return self
 
+    def image_by_image(self, dims: Sequence[int]) -> "OnnxModel":
+        """Returns a copy that takes a free batch of such images in less memory."""
+        proto = image_by_image(self.proto, self.input.name, self._in_own_order(dims))
+        copy = OnnxModel(self.label, proto, self.files, allow_emulated=self._allow_emulated)
+        copy._without_arena = True
+        return copy
+
+    def _in_own_order(self, dims: Sequence[int]) -> Sequence[int]:
+        return [dims[axis] for axis in TO_CHANNELS_LAST] if self.is_channels_last else dims
+
     def values_per_image(self, dims: Sequence[int]) -> int:
         batch = self.fixed_batch or 1
         if (image := tuple(dims[1:])) not in self._inferred_values:
-            own = [batch, *image]
-            own = [own[axis] for axis in TO_CHANNELS_LAST] if self.is_channels_last else own
-            self._inferred_values[image] = most_values(self.proto, own) // batch
+            self._inferred_values[image] = (
+                most_values(self.proto, self._in_own_order([batch, *image])) // batch
+            )
         return max(super().values_per_image(dims), self._inferred_values[image])
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
         feed = self.feed(tensor)
         self._expect(max(self.values_per_image(tensor.shape), _most_per_image(feed.values())), len(tensor))
         session = self._session
+        if self._without_arena:
+            weights.give_memory_back()
         try:
             results = session.run(None, feed)
         except Exception as error:  # ONNX Runtime's errors have no common base
@@ -174,6 +187,8 @@ def run_unoptimised(proto: onnx.ModelProto, feed: Mapping[str, NDArray[Any]]) ->
     options = session_options(arena=False)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_reuse = False  # reuse trusts stale shape annotations
+    # This runs a Shape as soon as it can, so that its tensor is not kept until the end.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     try:
         session = onnxruntime.InferenceSession(
             _serialised(proto, options), options, providers=["CPUExecutionProvider"]

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from deploytool.boxes.arrays import NumPyOperations
 from deploytool.boxes.geometry import Indices, blocks
 
 Labels = NDArray[np.int32]
@@ -39,6 +40,16 @@ def concatenated(parts: Sequence[Labels], axis: int) -> Labels:
     return np.broadcast_to(np.concatenate([part[tuple(map(slice, stored))] for part in parts], axis), shape)
 
 
+class LabelOperations(NumPyOperations):
+    """Moves labels as a head's values are moved, without filling in their broadcast axes."""
+
+    def cast(self, value: Labels, dtype: DTypeLike) -> Labels:
+        return value
+
+    def concat(self, values: Sequence[Labels], axis: int) -> Labels:
+        return concatenated(values, axis)
+
+
 @dataclass(frozen=True, eq=False)
 class Places:
     """Where the elements of each cell lie in a tensor. Axes on which the cell does not change go whole."""
@@ -60,7 +71,8 @@ class Places:
         flat = self.flat[cells]
         # The first axis is the batch of 1, so that there is always an axis to index.
         axes = [0, *self._cell_axes]
-        index = np.unravel_index(flat, [self.cell_shape[axis] for axis in axes])
+        # NumPy 2.4 unravels a column of more than 8192 indices wrongly.
+        index = np.unravel_index(flat.ravel(), [self.cell_shape[axis] for axis in axes])
         return np.moveaxis(values, axes, range(len(axes)))[index].reshape(len(flat), -1)
 
     def common_row(self, values: NDArray[Any]) -> NDArray[Any] | None:

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from deploytool.boxes.arrays import NUMPY
 from deploytool.boxes.table import joined
 from deploytool.graph.builder import Builder, Value
 from deploytool.graph.select import flagged
 from deploytool.graph.sparse.columns import Columns
 from deploytool.graph.sparse.gate import chosen_cells, gates_of
-from deploytool.graph.sparse.labels import broadcast_where_constant, distinct
+from deploytool.graph.sparse.labels import LabelOperations, broadcast_where_constant, distinct
 from deploytool.graph.sparse.maps import SparseMaps
 from deploytool.graph.sparse.observed import Observed, UnprovenError, ancestry
 from deploytool.graph.sparse.tracing import Picked, Tracer
@@ -108,13 +107,15 @@ def _traced_table(
     traced = [tracer.trace(outputs[name].tensor) for name in names]
     column, cell = (
         broadcast_where_constant(
-            np.moveaxis(joined(dict(zip(names, labels, strict=True)), head, NUMPY), head.channel_axis, 2)
+            np.moveaxis(
+                joined(dict(zip(names, labels, strict=True)), head, LabelOperations()), head.channel_axis, 2
+            )
         )
         for labels in zip(*traced, strict=True)
     )
     if distinct(cell).shape[2] > 1:
         raise UnprovenError("an anchor's values come from several cells")
-    places, levels = tracer.by_cell(cell[..., :1].astype(np.int32))
+    places, levels = tracer.by_cell(cell[..., :1])
     if len(levels) < len(tracer.sizes):
         raise UnprovenError("it computes a level that it does not return")
     return tracer.picked(column, places, levels), places.rows(
