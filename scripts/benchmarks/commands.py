@@ -14,6 +14,7 @@ import onnx
 
 import deploytool
 from benchmarks.gate import seconds
+from benchmarks.memory import cost_of
 from deploytool.reports.text import show, table
 
 Command = Sequence[object]
@@ -26,12 +27,6 @@ from deploytool.spec.preprocess import PRESETS
 def load_data():
     for batch in stream(find_images({images!r}), (640, 640), PRESETS["yolo"], 1, None):
         yield {{"images": batch.tensor}}
-"""
-PEAK = """
-import sys, deploytool
-from benchmarks.memory import megabytes
-assert deploytool.export(*sys.argv[1:]).optimized
-print(megabytes("VmHWM"))
 """
 
 
@@ -122,10 +117,7 @@ def main(model: Path, images: Path, peer: Path) -> None:
             ).values()
             rows.append([work, other, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.2f}x"])
         large = enlarged(model, folder / "large.onnx")
-        size, peak = (
-            large.stat().st_size / 1e6,
-            float(subprocess.check_output([sys.executable, "-c", PEAK, large, folder / "large-out.onnx"])),
-        )
+        size, (peak, _) = large.stat().st_size / 1e6, cost_of("export", large, folder / "large-out.onnx")
     show([table(["command", "peer", "our seconds", "peer's seconds", "speed"], rows)])
     show([f"export of {size:.0f} MB peaks at {peak:.0f} MB, {peak / size:.1f} times that", ""])
 

@@ -1,12 +1,14 @@
 """The memory that post-processing adds, at a batch of 8 with 3840 candidates each. Linux only."""
 
 import re
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
+import deploytool
 from benchmarks import ANCHORS, METHODS
 from benchmarks.contenders import HEAD, session_for, spliced_part
 from deploytool.reports.text import show, table
@@ -34,6 +36,18 @@ def added_by(model: bytes, spread: int) -> float:
 def in_a_fresh_process(model: bytes, spread: int) -> float:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(added_by, model, spread).result()
+
+
+def cost_of(command: str, *arguments: Path, **options: bool) -> tuple[float, float]:
+    """Returns the peak MB and the CPU seconds of a whole process that runs one of deploytool's commands."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_run_command, command, arguments, options).result()
+
+
+def _run_command(command: str, arguments: tuple[Path, ...], options: dict[str, bool]) -> tuple[float, float]:
+    result = getattr(deploytool, command)(*arguments, **options)
+    assert result.passed if command == "verify" else result.optimized
+    return megabytes("VmHWM"), time.process_time()
 
 
 def main() -> None:

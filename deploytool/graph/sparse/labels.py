@@ -61,7 +61,7 @@ class Places:
     @property
     def width(self) -> int:
         """The number of elements of a cell."""
-        return self.flat.shape[1] * math.prod(self.shape) // math.prod(self.cell_shape)
+        return int(self.flat.shape[1]) * math.prod(self.shape) // math.prod(self.cell_shape)
 
     def split(self, ends: Indices) -> list["Places"]:
         return [replace(self, flat=flat) for flat in np.split(self.flat, ends)]
