@@ -39,8 +39,17 @@ def without_pixels(batch: Batch) -> Batch:
 def with_pixels(batch: Batch) -> Batch:
     if batch.tensor.ndim != 4:  # a recording's images never had any
         return batch
-    (read,) = stream(batch.files, batch.tensor.shape[2:], batch.preprocess, len(batch.files), None)
-    return replace(batch, tensor=read.tensor)
+    return replace(batch, tensor=_read(batch.files, batch.tensor.shape[2:], batch.preprocess, False).tensor)
+
+
+def _read(files: Sequence[ImageFile], size: tuple[int, int], preprocess: Preprocess, hashed: bool) -> Batch:
+    tensor, placements, digests = np.empty((len(files), 3, *size), np.float32), [], []
+    for file, planes in zip(files, tensor, strict=True):
+        canvas, placement = to_canvas(read_bgr(file.path), size, preprocess)
+        write_tensor(cv2.split(canvas), preprocess, planes)
+        placements.append(placement)
+        digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
+    return Batch(files, placements, tensor, preprocess, digests)
 
 
 def stream(
@@ -54,14 +63,7 @@ def stream(
     """The next batch is prepared while the last one is in use."""
 
     def prepare(start: int) -> Batch:
-        chunk = files[start : start + batch_size]
-        tensor, placements, digests = np.empty((len(chunk), 3, *size), np.float32), [], []
-        for file, planes in zip(chunk, tensor, strict=True):
-            canvas, placement = to_canvas(read_bgr(file.path), size, preprocess)
-            write_tensor(cv2.split(canvas), preprocess, planes)
-            placements.append(placement)
-            digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
-        return Batch(chunk, placements, tensor, preprocess, digests)
+        return _read(files[start : start + batch_size], size, preprocess, hashed)
 
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(prepare, 0)
