@@ -1,13 +1,15 @@
 """Reading files and checking paths, with errors that name them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from deploytool.errors import InputError
+from deploytool.kinds import TELLING_BYTES, kind_of
 
 PathLike = str | os.PathLike[str]
 LARGEST_TEXT_BYTES = 2**23  # of a config file, class names, a contract or one image's labels
@@ -28,7 +30,12 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
 def read_start(path: Path) -> bytes:
     """Enough to tell what kind of file it is."""
     with _reading(path) as file:
-        return _as_saved(file.read(64), path)
+        return _as_saved(file.read(TELLING_BYTES), path)
+
+
+def kind_of_file(path: Path) -> str | None:
+    with _reading(path) as file:
+        return kind_of(file.read(TELLING_BYTES))
 
 
 def read_bytes(path: Path, most: int, may_be_empty: bool = False) -> bytes:
@@ -44,10 +51,12 @@ def read_bytes(path: Path, most: int, may_be_empty: bool = False) -> bytes:
 
 
 def read_text(path: Path, most: int = LARGEST_TEXT_BYTES, may_be_empty: bool = False) -> str:
+    """Decodes UTF-8 or, as PowerShell saves it, UTF-16. Every text of the user's is read here."""
+    content = read_bytes(path, most, may_be_empty)
     try:
-        return read_bytes(path, most, may_be_empty).decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text", hint="save it as UTF-8") from error
+        raise InputError(f"'{path}' is not UTF-8 or UTF-16 text", hint="save it as UTF-8") from error
 
 
 def _as_saved(content: bytes, path: Path) -> bytes:
@@ -67,6 +76,25 @@ def sha256(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def holds(path: Path, part: bytes) -> bool:
+    with _reading(path) as file:
+        window = b""
+        while part not in window and (block := file.read(1 << 20)):
+            window = window[-len(part) :] + block
+    return part in window
+
+
+def require_valid_path(name: str, path: PathLike) -> None:
+    """That the system can be asked for it at all."""
+    with suppress(UnicodeEncodeError):
+        if b"\0" not in os.fsencode(path):
+            return
+    raise InputError(
+        f"{name} has a NUL or another character that no path can have: {os.fspath(path)!a:.300}",
+        hint="check the path, and its backslashes if it is in quotes",
+    )
+
+
 def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     def identity(path: Path) -> tuple[int, int]:
         status = path.stat()
@@ -78,19 +106,12 @@ def refuse_to_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None
             raise InputError(f"writing '{output}' would overwrite an input", hint="another path for -o")
 
 
-def spare_other_kinds(output: Path, own: str = "") -> None:
+def refuse_model_name(output: Path, own: str = "") -> None:
     """For an output that may have any name. One `output` in a config file reaches every command."""
     suffix = output.suffix.lower()
     if suffix in MODEL_SUFFIXES and suffix != own:
         kind = "another kind of model" if own else "a model, and this is none"
         raise InputError(f"'{output}' is a name for {kind}", hint="another path for -o")
-    if output.is_file() and (suffix in (".yaml", ".yml", ".toml") or _holds_labels(output)):
-        raise InputError(f"writing '{output}' would overwrite labels or settings", hint="another path for -o")
-
-
-def _holds_labels(path: Path) -> bool:
-    with _reading(path) as file:
-        return path.suffix.lower() == ".json" and any(b'"annotations"' in line for line in file)
 
 
 def require_suffix(path: Path, option: str, *suffixes: str) -> None:
@@ -106,6 +127,8 @@ def real(path: Path) -> Path:
 
 
 def require_writable(path: Path) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # `exists` would hide a link that leads in a circle
     if path.exists() and not path.is_file():
         raise InputError(f"'{path}' exists and is not a file", hint="another path for -o")
     folder = next(parent for parent in real(path).parents if parent.exists())

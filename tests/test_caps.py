@@ -135,11 +135,12 @@ def test_our_own_caps_are_those_asked_for(target, anchors, settings):
     if target == "efficientnms" and spec.nms != "hard":
         return
     model = postprocessing_alone(HeadFacts(HEAD, anchors), target, spec, 17).model
-    asked = {"max_det": spec.max_det, "max_per_class": spec.max_det, "max_candidates": spec.max_candidates}
+    limit = spec.max_candidates or (None if target == "onnxruntime" else 3840)
+    asked = {"max_det": spec.max_det, "max_per_class": spec.max_det, "max_candidates": limit}
     caps = caps_in(model)
     assert caps.items() <= asked.items()
     if spec.nms != "none" and not anchors:
-        assert "max_candidates" in caps
+        assert caps.get("max_candidates") == limit
 
 
 @pytest.mark.parametrize("target", get_args(Target))

@@ -1,21 +1,16 @@
-"""Finding and reading image files."""
+"""Finding image files."""
 
-import io
 import os
-import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-import cv2
-import imagesize
-import numpy as np
-
-from deploytool.data.pixels import Pixels
+from deploytool.data.image_lists import listed_images
 from deploytool.errors import InputError
-from deploytool.files import LARGEST_FILE_BYTES, PathLike, read_bytes, read_text
+from deploytool.files import PathLike, kind_of_file
+from deploytool.ownership import in_ledgers
+from deploytool.spec.options import PixelRange
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff"),
@@ -24,16 +19,16 @@ SUFFIXES = (
 # Passing these over would shrink a sample unseen. OpenCV reads AVIF, but not its rotation.
 UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 LIST_SUFFIXES = (".txt", ".lst")
-MOST_PIXELS = 2**28
 
 
 @dataclass(frozen=True)
 class ImageFile:
     path: Path
     name: str  # relative to the folder that was searched, so unique within a run
+    pixel_range: PixelRange | None = None
 
 
-def find_images(where: PathLike) -> list[ImageFile]:
+def find_images(where: PathLike, pixel_range: PixelRange | None = None) -> list[ImageFile]:
     """Those in a folder and below it, a glob's matches, those of a list, or one file. In order of name."""
     given = Path(where)
     if where == "":
@@ -48,18 +43,20 @@ def find_images(where: PathLike) -> list[ImageFile]:
             raise InputError(
                 f"'{where}' does not exist", hint="--images with a folder, a file, a list or a glob"
             )
-        images = _images_among(matched) if matched else _listed(given)
+        images = _images_among(matched) if matched else listed_images(given, SUFFIXES)
         root = Path(os.path.commonpath([os.path.abspath(each.parent) for each in images] or ["."]))  # noqa: PTH100
     if not images:
         raise InputError(
-            f"no images in '{where}'", hint="--images with a folder of JPEG, PNG, WebP or TIFF files"
+            f"no images in '{where}'",
+            *_instead([given] if given.is_dir() else _matches(Path(), given.parts)),
+            hint="--images with a folder of JPEG, PNG, WebP or TIFF files",
         )
     if other := next((path for path in images if path.suffix.lower() in UNREADABLE), None):
         raise InputError(
             f"'{other}' is in a format that is not read", hint="convert it to JPEG or PNG, or move it"
         )
     named = {Path(os.path.relpath(path, root)): path for path in images}
-    return [ImageFile(named[name], name.as_posix()) for name in sorted(named)]
+    return [ImageFile(named[name], name.as_posix(), pixel_range) for name in sorted(named)]
 
 
 def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
@@ -69,7 +66,7 @@ def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
     elif folder.is_dir():
         part, *rest = parts
         if part == "**":
-            found = [folder, *filter(Path.is_dir, _below(folder))] if rest else [folder]
+            found = [folder, *filter(Path.is_dir, entries_below(folder))] if rest else [folder]
         elif os.path.lexists(folder / part):
             found = [folder / part]
         else:
@@ -78,14 +75,24 @@ def _matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
             yield from _matches(each, rest)
 
 
+def _instead(paths: Iterable[Path]) -> list[str]:
+    """What one of the files is, where none is named as an image."""
+    files = (entry for path in paths for entry in (entries_below(path) if path.is_dir() else [path]))
+    first = min(filter(Path.is_file, files), default=None)
+    return [f"'{first}' is {kind}"] if first and (kind := kind_of_file(first)) else []
+
+
 def _images_among(paths: Iterable[Path]) -> list[Path]:
-    found = [each for path in paths for each in (_below(path) if path.is_dir() else [path])]
+    found = [each for path in paths for each in (entries_below(path) if path.is_dir() else [path])]
     if lost := next((each for each in found if not each.suffix and not each.exists()), None):
         raise InputError(f"'{lost}' is a link that leads nowhere", hint="mend or remove it")
-    return [each for each in found if each.suffix.lower() in SUFFIXES + UNREADABLE and not each.is_dir()]
+    images = [each for each in found if each.suffix.lower() in SUFFIXES + UNREADABLE and not each.is_dir()]
+    # What predict drew among the photos is no part of the sample.
+    drawn = in_ledgers(images)
+    return [path for path in images if path not in drawn] or images
 
 
-def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def entries_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Its files and folders. A link may lead elsewhere, but not in a circle."""
     above = (*above, folder.resolve())
     for entry in _entries(folder):
@@ -93,7 +100,7 @@ def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield entry
         elif entry.resolve() not in above:
             yield entry
-            yield from _below(entry, above)
+            yield from entries_below(entry, above)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -103,36 +110,3 @@ def _entries(folder: Path) -> list[Path]:
         ]
     except OSError as error:
         raise InputError(f"cannot read '{folder}': {error.strerror}", hint="check its permissions") from error
-
-
-def _listed(path: Path) -> list[Path]:
-    """A path on each line, from the list's own folder or else from the current one."""
-    lines = (line.strip().strip('"') for line in read_text(path, LARGEST_FILE_BYTES).splitlines())
-    names = [line.replace("\\", "/") for line in lines if line]
-    is_file = os.path.isfile  # which takes a line of any length
-    missing = {base: [name for name in names if not is_file(base / name)] for base in (path.parent, Path())}
-    base = min(missing, key=lambda each: len(missing[each]))
-    if missing[base]:
-        raise InputError(
-            f"'{path}' lists '{missing[base][0][:300]}', which is no file",
-            hint="paths from the list's own folder",
-        )
-    return [base / name for name in names]
-
-
-def read_bgr(path: Path) -> Pixels:
-    """[H,W,3], turned as its EXIF tag says."""
-    content, size, pixels = read_bytes(path, LARGEST_FILE_BYTES), (0, 0), None
-    with suppress(ValueError, struct.error):
-        size = imagesize.get(io.BytesIO(content))
-    if size[0] * size[1] > MOST_PIXELS:
-        raise InputError(
-            f"'{path}' is {size[0]}x{size[1]}, which is over {MOST_PIXELS:,} pixels", hint="cut it into tiles"
-        )
-    with suppress(cv2.error):
-        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
-    if pixels is None:
-        raise InputError(
-            f"'{path}' is damaged, or not an image of 8 or 16 bits", hint="replace or remove the file"
-        )
-    return np.asarray(pixels, np.uint8)

@@ -15,16 +15,17 @@ from deploytool.data.batches import Batch, stream
 from deploytool.data.images import find_images
 from deploytool.data.names import names_files
 from deploytool.drafts import Drafts
-from deploytool.errors import InputError
-from deploytool.files import PathLike, refuse_to_overwrite, sha256, spare_other_kinds
+from deploytool.errors import InputError, storable
+from deploytool.files import PathLike, refuse_model_name, refuse_to_overwrite, sha256
 from deploytool.heads.settings import settle
+from deploytool.ownership import require_replaceable
 from deploytool.progress import Progress
 from deploytool.runs.manifest import MANIFEST, ROW, Manifest, Stored, StoredImage
 from deploytool.runs.opening import open_subjects
 from deploytool.runs.probe_images import BusiestImages, probed_corner
 from deploytool.runs.recording import is_recording
 from deploytool.runs.subject import Crash, Facts, Output, Subject
-from deploytool.spec.options import Options, parse_options
+from deploytool.spec.options import Options, PixelRange, parse_options
 from deploytool.spec.preprocess import Preprocess
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tensors import PROTOTYPES
@@ -54,14 +55,16 @@ def record(
     **options: Unpack[Options],
 ) -> Recorded:
     """Runs the model on the images and on the probes of `verify`, and saves what it gave."""
-    request, path, files = parse_options(options), Path(output), find_images(images)
+    request, path = parse_options(options), Path(output)
+    files = find_images(images, request.pixel_range)
     if is_recording(Path(model)):
         raise InputError(f"'{model}' is a recording already", hint="the model itself")
     (subject,) = open_subjects([model], request, files, allow_emulated, as_it_is=True)
     refuse_to_overwrite(
         [path], [*subject.files, Path(images), *(file.path for file in files), *names_files(request.names)]
     )
-    spare_other_kinds(path)
+    refuse_model_name(path)
+    require_replaceable(path, "a recording", is_recording)
     facts = subject.facts
     contract = facts.contract
     settings = settle(
@@ -78,8 +81,10 @@ def record(
         writer = _Writer(archive, subject, settings.suppression)
         for batch in stream(files, facts.input_size, preprocess, facts.batch_size, progress, hashed=True):
             writer.add(batch)
-        manifest = writer.manifest(preprocess, path)
-        writer.write(MANIFEST, manifest.model_dump_json().encode())
+        manifest = writer.manifest(preprocess, request.pixel_range, path)
+        # Earlier releases take no key that they do not know.
+        unused = set() if manifest.pixel_range else {"pixel_range"}
+        writer.write(MANIFEST, manifest.model_dump_json(exclude=unused).encode())
     return Recorded(
         path=path,
         file_bytes=path.stat().st_size,
@@ -90,11 +95,6 @@ def record(
         preprocess_origin=settings.origins["preprocess"],
         lowest_conf=2 * manifest.score_floor if facts.head else None,
     )
-
-
-def _storable(name: str) -> str:
-    """A file's name need not be UTF-8, but JSON must."""
-    return name.encode(errors="backslashreplace").decode()
 
 
 class _Writer:
@@ -111,7 +111,7 @@ class _Writer:
             file, picture = batch.files[index], batch.placements[index].picture
             self._images.append(
                 StoredImage(
-                    name=_storable(file.name),
+                    name=storable(file.name),
                     file_sha256=sha256([file.path]),
                     tensor_sha256=batch.digests[index],
                     picture=picture,
@@ -121,10 +121,10 @@ class _Writer:
             if self._busiest.add(batch.only(index), rows):
                 self._busiest_output = output
 
-    def manifest(self, preprocess: Preprocess, path: Path) -> Manifest:
+    def manifest(self, preprocess: Preprocess, pixel_range: PixelRange | None, path: Path) -> Manifest:
         subject, output = self._subject, self._busiest_output
         assert output is not None
-        objections = () if isinstance(output, FinalBoxes | Crash) else tuple(subject.objections(output))
+        objections = () if isinstance(output, FinalBoxes | Crash) else subject.objections(output)
         corner = probed_corner(output, subject.facts.input_size)
         self._busiest_output = output = None  # the probes need the room
         positions = [
@@ -135,16 +135,17 @@ class _Writer:
         sizes = subject.at_other_sizes(image, corner)
         folder = path.resolve().parent
         return Manifest(
-            model=subject.facts,
+            model=subject.facts.model_copy(update={"label": storable(subject.facts.label)}),
             source_files={
-                _storable(Path(os.path.relpath(file.absolute(), folder)).as_posix()): sha256([file])
+                storable(Path(os.path.relpath(file.absolute(), folder)).as_posix()): sha256([file])
                 for file in subject.files
                 if file.absolute().drive == folder.drive
             },
             preprocess=preprocess,
+            pixel_range=pixel_range,
             score_floor=self._floor,
             makers_suppression=self._spec if any(each.output.makers_table for each in self._images) else None,
-            objections=objections,
+            objections=tuple(map(storable, objections)),
             images=tuple(self._images),
             blank=self._store(subject.on_blank(preprocess))[0],
             probed_tensor=image.digests[0],
@@ -161,7 +162,7 @@ class _Writer:
 
     def _store(self, output: Output) -> tuple[Stored, int]:
         if isinstance(output, Crash):
-            return Stored(crash=output.message), 0
+            return Stored(crash=storable(output.message)), 0
         if isinstance(output, FinalBoxes):
             stored = self._with_arrays(output.detections, output.prototypes)
             known = {
