@@ -1,7 +1,7 @@
 """A model with an NMS, cut at its head: the network to run on images, and the rest on made-up scenes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -121,6 +121,10 @@ class _Postprocessing(OnnxModel):
 
     def feed(self, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
         return self._fed
+
+    def values_per_image(self, dims: Sequence[int]) -> int:
+        """It has no one input to infer sizes from. What it is fed shows them."""
+        return 0
 
 
 class _AtNamedOutputs(SplitModel):
