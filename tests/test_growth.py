@@ -20,7 +20,7 @@ from deploytool.heads.families import YOLOV5, YOLOV8
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import TOLERANCES
-from tests.builders import edited
+from tests.builders import FACTORY, WEIGHTS, edited
 from tests.tails import V8, graph_of, per_class, with_tail
 
 CLASSES, ANCHORS, STRIDES = 1200, 8400, (8, 16, 32)
@@ -120,6 +120,19 @@ def test_large_images_are_still_probed_in_a_full_batch(
     assert sound.passed
     assert [finding.code for finding in faulty.findings] == ["batch-dependent"]
     assert not any(arena for arena, inputs, _ in runs if inputs[0][0] == 5)
+
+
+def test_a_full_batch_of_large_images_is_smaller_if_the_size_is_free(
+    raw, scenes, tmp_path, runs, every_model_is_large
+):
+    free = tmp_path / "free.onnx"
+    deploytool.export(FACTORY, free, weights=WEIGHTS, input_shape=[256], dynamic="all", conf=0.01)
+    runs.clear()
+    (faulty,) = deploytool.verify(
+        raw, edited(free, tmp_path / "m.onnx", wrapping_at_four), scenes
+    ).comparisons
+    assert [finding.code for finding in faulty.findings] == ["batch-dependent"]
+    assert [inputs[0] for _, inputs, _ in runs if inputs[0][0] == 5] == [(5, 3, 128, 128)]
 
 
 def scanned_operators(model):

@@ -110,6 +110,12 @@ def _remembered_size(model: Model) -> tuple[tuple[int, int], str]:
     return (USUAL_SIDE, USUAL_SIDE), "assumed"
 
 
+def half_size(size: tuple[int, int]) -> tuple[int, int]:
+    """Returns about half of the size. It differs from `size` by multiples of any stride."""
+    height, width = (side - side // 256 * 128 for side in size)
+    return height, width
+
+
 def other_sizes(size: tuple[int, int]) -> dict[str, tuple[int, int]]:
     """The sizes to try a free input size at, by name. They differ from `size` by multiples of any stride."""
     width = size[1]

@@ -7,7 +7,8 @@ import numpy as np
 
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
-from deploytool.data.batches import Batch
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.data.batches import Batch, stream
 from deploytool.data.pixels import as_bytes, blank_tensor
 from deploytool.errors import InputError
 from deploytool.files import sha256
@@ -17,7 +18,7 @@ from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
 from deploytool.heads.fitting import Fit
 from deploytool.heads.locality import MISPLACED
-from deploytool.heads.probe import other_sizes
+from deploytool.heads.probe import half_size, other_sizes
 from deploytool.heads.recognise import Reading
 from deploytool.heads.survey import NmsState, Survey, caps_of, survey
 from deploytool.runs.probe_images import cut_to_size, distinct_tensors
@@ -73,20 +74,20 @@ class Live(Subject):
         """Yields as it goes, so that the raw heads of only one run are kept."""
         if (size := self.probed_batch) == 1:
             return
-        preprocess, batch = images[0].preprocess, distinct_tensors(images, size)
-        together = self._run_together(batch, preprocess)
+        preprocess = images[0].preprocess
+        batch, together = self._smaller_batch(images) or self._full_batch(images, preprocess)
         # An image is never alone in a fixed batch, so there it is moved to another place.
         moved = self._run(np.roll(batch, 1, 0), preprocess, size) if self._model.fixed_batch else None
 
         def elsewhere(place: int) -> Output:
             return moved[(place + 1) % size] if moved else self._run(batch[place, None], preprocess)[0]
 
-        first = elsewhere(0)
         for place in range(size):
-            yield f"at position {place + 1} of {size}", together[place], elsewhere(place) if place else first
+            yield f"at position {place + 1} of {size}", together[place], elsewhere(place)
         del together
-        batch = np.stack([blank_tensor(self.facts.input_size, preprocess), batch[0]])
-        yield "after a blank image", self._run_together(batch, preprocess)[1], first
+        batch = np.stack([blank_tensor(self.facts.input_size, preprocess), images[0].tensor[0]])
+        baseline = moved[1] if moved else self._run(batch[1:], preprocess)[0]
+        yield "after a blank image", self._run_together(batch, preprocess)[1], baseline
 
     def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
         return {size: self.at_size(image, corner, size) for size in self._other_sizes()}
@@ -143,6 +144,23 @@ class Live(Subject):
 
     def _run(self, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None) -> Sequence[Output]:
         return _outputs_or_crashes(self._detector, tensor, preprocess, batch_size)
+
+    def _full_batch(self, images: Sequence[Batch], preprocess: Preprocess) -> tuple[Floats, Sequence[Output]]:
+        batch = distinct_tensors(images, self.probed_batch)
+        return batch, self._run_together(batch, preprocess)
+
+    def _smaller_batch(self, images: Sequence[Batch]) -> tuple[Floats, Sequence[Output]] | None:
+        """Runs large images at half their size, if that is free and each of them still has boxes."""
+        model = self._model
+        free = model.declares_its_input and not any(isinstance(side, int) for side in model.image_shape[2:])
+        if not (self._detector.is_large and free) or model.fixed_batch or model.profile or self.facts.head:
+            return None
+        files, preprocess = [image.files[0] for image in images], images[0].preprocess
+        smaller = list(stream(files, half_size(self.facts.input_size), preprocess, 1, None))
+        batch = distinct_tensors(smaller, self.probed_batch)
+        outputs = self._run(batch, preprocess, self.probed_batch)
+        telling = all(isinstance(output, FinalBoxes) and len(output.detections) for output in outputs)
+        return (batch, outputs) if telling else None
 
     def _run_together(self, batch: Floats, preprocess: Preprocess) -> Sequence[Output]:
         """Runs the images as one batch, however large they are."""
