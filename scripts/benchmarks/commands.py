@@ -117,7 +117,10 @@ def main(model: Path, images: Path, peer: Path) -> None:
             ).values()
             rows.append([work, other, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.2f}x"])
         large = enlarged(model, folder / "large.onnx")
-        size, (peak, _) = large.stat().st_size / 1e6, cost_of("export", large, folder / "large-out.onnx")
+        size, (peak, _) = (
+            large.stat().st_size / 1e6,
+            cost_of("export", large, folder / "large-out.onnx", shows="optimized"),
+        )
     show([table(["command", "peer", "our seconds", "peer's seconds", "speed"], rows)])
     show([f"export of {size:.0f} MB peaks at {peak:.0f} MB, {peak / size:.1f} times that", ""])
 

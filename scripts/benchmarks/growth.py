@@ -109,7 +109,9 @@ def main(model: Path, images: Path) -> None:
         for batch in (1, "free"):
             large = for_large_images(model, folder / "large.onnx", batch)
             deploytool.export(large, output)
-            costs[f"verify at 2560 px, batch {batch}"] = cost_of("verify", large, output, photos)
+            costs[f"verify at 2560 px, batch {batch}"] = cost_of(
+                "verify", large, output, photos, shows="passed"
+            )
     rows = [[work, f"{peak:.0f}", f"{seconds:.1f}"] for work, (peak, seconds) in costs.items()]
     show([table(["command", "peak MB", "CPU seconds"], rows)])
 

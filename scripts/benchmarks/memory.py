@@ -38,15 +38,20 @@ def in_a_fresh_process(model: bytes, spread: int) -> float:
         return pool.submit(added_by, model, spread).result()
 
 
-def cost_of(command: str, *arguments: Path, **options: bool) -> tuple[float, float]:
-    """Returns the peak MB and the CPU seconds of a whole process that runs one of deploytool's commands."""
+def cost_of(command: str, *arguments: Path, shows: str = "", **options: bool) -> tuple[float, float]:
+    """Returns the peak MB and the CPU seconds of a whole process that runs one of deploytool's commands.
+
+    `shows` names a field of the result that must be true for the figures to count.
+    """
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_run_command, command, arguments, options).result()
+        return pool.submit(_run_command, command, arguments, shows, options).result()
 
 
-def _run_command(command: str, arguments: tuple[Path, ...], options: dict[str, bool]) -> tuple[float, float]:
+def _run_command(
+    command: str, arguments: tuple[Path, ...], shows: str, options: dict[str, bool]
+) -> tuple[float, float]:
     result = getattr(deploytool, command)(*arguments, **options)
-    assert result.passed if command == "verify" else result.optimized
+    assert not shows or getattr(result, shows)
     return megabytes("VmHWM"), time.process_time()
 
 
