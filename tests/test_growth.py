@@ -85,6 +85,14 @@ def test_export_makes_a_large_head_sparse_with_few_copies_of_it(tmp_path):
         assert deploytool.export(source, tmp_path / "out.onnx").optimized
 
 
+def test_strip_takes_the_large_tensors_one_at_a_time(tmp_path, runs):
+    deploytool.export(wide_model(tmp_path / "wide.onnx", 1), tmp_path / "out.onnx", optimize=False)
+    runs.clear()
+    stripped = deploytool.export(tmp_path / "out.onnx", tmp_path / "raw.onnx", strip=True)
+    assert stripped.reading.head.classes == CLASSES
+    assert max(sum(map(np.prod, outputs)) for _, _, outputs in runs) < 4 * CLASSES * ANCHORS
+
+
 def test_a_large_run_has_no_arena_and_an_ordinary_one_keeps_it(tmp_path, raw, runs):
     wide = OnnxModel.load(wide_model(tmp_path / "wide.onnx", "B"))
     wide.run(np.zeros((2, 3, 640, 640), np.float32))

@@ -20,6 +20,7 @@ from deploytool.spec.head import BOX_CHANNELS, Head
 
 SELECTS = {"NonZero", "Compress", "TopK", "ArgMax"}
 USUAL_OUTPUT = "output0"
+PLANTED = f"{DOMAIN}/planted/"
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,9 @@ def with_head(source: onnx.ModelProto, cut: Cut) -> onnx.ModelProto:
 def planted(
     source: onnx.ModelProto, values: Mapping[str, NDArray[Any]], most_boxes: int, also: Sequence[str] = ()
 ) -> onnx.ModelProto:
-    """The model with these values in place of the tensors, and with the tensors in `also` as more outputs.
+    """The model with inputs for these values in place of the tensors, each named `PLANTED` and its name.
 
+    The tensors in `also` are more outputs.
     An NMS stops at `most_boxes` of a class. With no score threshold, it could go on to keep every anchor.
     """
     # A proof plants many scenes, so the network is left behind before the graph is rewritten.
@@ -115,10 +117,8 @@ def planted(
     tensors, builder = graph.tensors(), Builder(graph)
     graph.inputs = [tensor for tensor in graph.inputs if tensor.name not in values]
     for name, array in values.items():
-        tensor = tensors[name]
-        graph.nodes.append(
-            gs.Node("Identity", inputs=[builder.constant(array, array.dtype).tensor], outputs=[tensor])
-        )
+        graph.inputs.append(gs.Variable(PLANTED + name, array.dtype, array.shape))
+        graph.nodes.append(gs.Node("Identity", inputs=[graph.inputs[-1]], outputs=[tensors[name]]))
     for node in [node for node in graph.nodes if node.op == "NonMaxSuppression"]:
         # ONNX Runtime has this operator only in float32.
         node.inputs = [

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deploytool.boxes.outputs import Outputs
 from deploytool.graph.cut import Cut, Part
-from deploytool.heads.evidence import are_probabilities
+from deploytool.heads.evidence import are_probabilities, probability_channels
 from deploytool.heads.families import YOLOV5, YOLOV8
 from deploytool.spec.head import BOX_CHANNELS, Family, Head
 
@@ -36,6 +38,16 @@ def declared_cut(tensors: Outputs, name: str, head: Head) -> Iterator[Cut]:
         and tensors[name].shape[head.channel_axis] == head.channels
     ):
         yield Cut((Part(name, tensors[name].shape, tensors[name].dtype, head.channel_axis == 2),), head)
+
+
+def outline_of(tensor: NDArray[Any]) -> NDArray[Any]:
+    """Returns a stand-in that takes no memory, with the same shape and the same channels of probabilities."""
+    values = np.zeros(1, tensor.dtype)
+    if tensor.ndim == 3:
+        last = tensor.shape[2] < tensor.shape[1]
+        held = np.all([probability_channels(image.T if last else image) for image in tensor], axis=0)
+        values = np.where(held, 0, -1).astype(tensor.dtype).reshape(-1 if last else (-1, 1))
+    return np.broadcast_to(values, tensor.shape)
 
 
 def _parts(tensors: Outputs) -> Iterator[Part]:

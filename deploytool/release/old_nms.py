@@ -17,7 +17,7 @@ from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats, Indices, Mask, to_cxcywh
 from deploytool.boxes.outputs import Outputs
 from deploytool.compare.closeness import close_boxes
-from deploytool.graph.cut import Cut, planted, with_head
+from deploytool.graph.cut import PLANTED, Cut, planted, with_head
 from deploytool.graph.flow import Step, own_name
 from deploytool.heads.probe import InputShape
 from deploytool.runtimes.ort import OnnxModel
@@ -56,10 +56,12 @@ class OldNms:
         )
         scene = self._scene(np.arange(count), np.linspace(0, cut.head.classes - 1, count).astype(np.intp))
         values = _laid_out(scene, np.arange(count), cut)
-        (raw,) = self._run(with_head(planted(self.proto, values, MOST_KEPT, also=list(values)), cut)).values()
+        up_to_the_head = with_head(planted(self.proto, values, MOST_KEPT, also=list(values)), cut)
+        (raw,) = self._run(up_to_the_head, values).values()
         anchors = decode_batch(raw, cut.head)[0]
         scores = anchors.scores[:count]
         in_head = Detections(anchors.boxes_xyxy[:count], scores.max(1), scores.argmax(1))
+        del raw, anchors, scores  # the next run needs the room
         return count if self._kept(in_head, values, cut).all() else 0
 
     def score_threshold(self, cut: Cut) -> float | None:
@@ -100,15 +102,16 @@ class OldNms:
         looked_up = (
             [own_name(name) for name in (*self.bare.inputs[:2], *self.bare.outputs)] if self.bare else []
         )
-        outputs = self._run(planted(self.proto, values, MOST_KEPT, looked_up[:2]))
+        outputs = self._run(planted(self.proto, values, MOST_KEPT, looked_up[:2]), values)
         table = _looked_up(*(outputs[name] for name in looked_up)) if self.bare else _first_image(outputs)
         tolerances = TOLERANCES["fp32" if cut.parts[0].dtype == np.float32 else "fp16"]
         codings = [scene.boxes_xyxy, *([to_cxcywh(scene.boxes_xyxy)] if self.takes_centres else [])]
         found = (_rows_of(table, scene, boxes, cut.head.classes, tolerances) for boxes in codings)
         return max(found, key=np.count_nonzero)
 
-    def _run(self, model: onnx.ModelProto) -> Outputs:
+    def _run(self, model: onnx.ModelProto, values: Outputs) -> Outputs:
         runnable = OnnxModel(self.label, model, allow_emulated=True).within_supported_opset()
+        runnable.pin({PLANTED + name: array for name, array in values.items()})
         return runnable.run(np.zeros(self.shape.dims, np.float32))
 
 
@@ -134,7 +137,10 @@ def tensors_at(cut: Cut, rows: Floats) -> dict[str, NDArray[Any]]:
         rows = np.hstack([rows[:, :BOX_CHANNELS], np.log(scores / (1 - scores))])
     columns = np.split(rows, [BOX_CHANNELS], axis=1) if len(cut.parts) > 1 else [rows]
     return {
-        part.name: np.resize(each if part.channels_last else each.T, part.shape).astype(part.dtype)
+        part.name: np.ascontiguousarray(
+            np.broadcast_to((each if part.channels_last else each.T).reshape(part.shape[1:]), part.shape),
+            part.dtype,
+        )
         for part, each in zip(cut.parts, columns, strict=True)
     }
 

@@ -1,5 +1,6 @@
 """Getting the raw head back from a model with an NMS, and proving that it is that NMS's head."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from deploytool.graph.targets.efficientnms import OPERATOR
 from deploytool.heads import evidence
 from deploytool.heads.asked import Asked
 from deploytool.heads.clues import Clues
-from deploytool.heads.cuts import declared_cut, possible_cuts
+from deploytool.heads.cuts import declared_cut, outline_of, possible_cuts
 from deploytool.heads.fitting import Fit
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.heads.recognise import Reading, obey, recognise
@@ -29,6 +30,7 @@ from deploytool.heads.settings import Settings, settle
 from deploytool.heads.survey import nms_in_graph
 from deploytool.release.conversion import other_shapes
 from deploytool.release.old_nms import OldNms
+from deploytool.runtimes.model import LARGE_VALUES
 from deploytool.runtimes.ort import OnnxModel
 from deploytool.spec.contract import Contract
 from deploytool.spec.frozen import flag
@@ -216,10 +218,7 @@ def _is_bare(flow: Flow, nms: Step) -> bool:
 def _closed_cuts(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> list[Cut]:
     """Returns the possible cuts that nothing from the image goes around. There is at least one."""
     dense = dense_tensors(flow)
-    tensors: Outputs = {}
-    if dense:
-        network = OnnxModel(old.label, up_to(old.proto, list(dense))).within_supported_opset()
-        tensors = network.run(probe_tensor(old.shape.dims))
+    tensors = _on_the_probe(old, flow, dense)
     possible = chain(
         declared_cut(tensors, *declared) if declared else (), possible_cuts(tensors, old.shape.dims[0])
     )
@@ -239,6 +238,24 @@ def _closed_cuts(old: OldNms, flow: Flow, declared: tuple[str, Head] | None) -> 
             "its outputs take more from the network than boxes and scores, as masks and keypoints do",
         )
     return [cut for cut in cuts if cut.parts in closed]
+
+
+def _on_the_probe(old: OldNms, flow: Flow, dense: Mapping[str, str]) -> Outputs:
+    """Returns the dense tensors. Each large one takes a run of its own, and only its outline is kept."""
+
+    def run(names: Sequence[str]) -> Outputs:
+        network = OnnxModel(old.label, up_to(old.proto, names)).within_supported_opset()
+        return network.run(probe_tensor(old.shape.dims))
+
+    sizes = {
+        name: math.prod(size for size in flow.shape(own)[1:] if isinstance(size, int))
+        for name, own in dense.items()
+    }
+    small = [name for name in dense if sizes[name] <= LARGE_VALUES]
+    tensors = dict(run(small)) if small else {}
+    for name in dense.keys() - small:
+        tensors |= {output: outline_of(tensor) for output, tensor in run([name]).items()}
+    return {name: tensors[name] for name in dense if name in tensors}
 
 
 def _proven_cut(old: OldNms, cuts: Sequence[Cut]) -> tuple[Cut, int]:

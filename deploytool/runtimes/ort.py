@@ -63,6 +63,7 @@ class OnnxModel(Model):
         self.proto, self._path, self._allow_emulated = proto, path, allow_emulated
         self._inferred_values: dict[tuple[int, ...], int] = {}
         self._without_arena = False
+        self._pinned: dict[str, NDArray[Any]] = {}
 
     @classmethod
     def load(cls, path: Path, allow_emulated: bool = False) -> "OnnxModel":
@@ -86,6 +87,11 @@ class OnnxModel(Model):
             return OnnxModel(self.label, with_opset(self.proto, error.newest), self.files)
         return self
 
+    def pin(self, values: Mapping[str, NDArray[Any]]) -> None:
+        """Feeds these values on every run, to those of its inputs that have their names."""
+        self._pinned |= {tensor.name: values[tensor.name] for tensor in self.inputs if tensor.name in values}
+        self.inputs = tuple(tensor for tensor in self.inputs if tensor.name not in values)
+
     def image_by_image(self, dims: Sequence[int]) -> "OnnxModel":
         """Returns a copy that takes a free batch of such images in less memory."""
         proto = image_by_image(self.proto, self.input.name, self._in_own_order(dims))
@@ -105,7 +111,7 @@ class OnnxModel(Model):
         return max(super().values_per_image(dims), self._inferred_values[image])
 
     def run(self, tensor: NDArray[Any]) -> Outputs:
-        feed = self.feed(tensor)
+        feed = self.feed(tensor) | self._pinned
         self._expect(max(self.values_per_image(tensor.shape), _most_per_image(feed.values())), len(tensor))
         session = self._session
         if self._without_arena:
