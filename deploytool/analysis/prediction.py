@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from deploytool.analysis.unsuppressed import require_own_head, settings_of_raw
-from deploytool.boxes.caps import CapsReached
+from deploytool.analysis.unsuppressed import settings_of_raw
+from deploytool.boxes.caps import CapsReached, rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import WRONG_COUNT, FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
@@ -20,15 +20,13 @@ from deploytool.data.names import class_name, names_files
 from deploytool.data.truth import read_labels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
-from deploytool.heads.settings import Layer, Settings, settle
+from deploytool.heads.settings import Settings
 from deploytool.progress import Progress
+from deploytool.runs.built_in import built_in_caps, settings_of_final
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
-from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Options, Request, parse_options
-from deploytool.spec.suppression import MOST_BOXES, Suppression
-from deploytool.spec.targets import as_run_on
 
 EMULATED = "EfficientNMS_TRT was emulated on ONNX Runtime, so these are not TensorRT's boxes"
 
@@ -89,7 +87,8 @@ def predict(
         each.require_threshold(spec.conf)
 
     subject.count_rows_at_caps()
-    capped, reached = _caps_in_force(subject, settings), CapsReached()
+    capped = spec if subject.facts.head else built_in_caps(subject.facts, request.suppression)
+    reached = CapsReached()
 
     found: list[ImagePrediction] = []
     for batch in batches_for(subjects, files, settings.preprocess, progress):
@@ -98,11 +97,11 @@ def predict(
             if isinstance(result, FinalBoxes):
                 require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
-                reached.add(result, boxes, capped)
+                reached.add(rows_at_caps(result, boxes, capped), capped)
             else:
                 anchors = result.above(spec.conf)
                 boxes = postprocess(anchors, spec)
-                reached.add(anchors, boxes, capped)
+                reached.add(rows_at_caps(anchors, boxes, capped), capped)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
             # A recording keeps too little of the prototypes to draw from.
             if result.prototypes is not None and not subject.probed_tensor:
@@ -136,15 +135,6 @@ def predict(
     )
 
 
-def _caps_in_force(subject: Subject, settings: Settings) -> Suppression:
-    """Returns the settings with the caps that really cut this model's boxes."""
-    spec, contract = settings.suppression, subject.facts.contract
-    if contract:
-        return as_run_on(contract.target, spec)
-    applies = subject.facts.head or settings.is_stated("max_det")
-    return spec if applies else spec.model_copy(update={"max_det": MOST_BOXES})
-
-
 def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId | None] | None) -> list[str]:
     lacking = [kind for kind, id_ in enumerate(categories or ()) if id_ is None]
     count = sum(np.isin(image.detections.classes, lacking).sum() for image in images) if lacking else 0
@@ -157,44 +147,10 @@ def _unlabelled(images: Sequence[ImagePrediction], categories: Sequence[CocoId |
 
 def _settle(subject: Subject, request: Request) -> tuple[Head | None, Settings]:
     model = subject.facts
-    recorded: Layer = ("recording", {"preprocess": subject.preprocess})
     if model.head:
         return model.head, settings_of_raw(subject, model.head, request)
     contract = model.contract
-    head = contract.head if contract else None
-    settings = settle(request, model, head, contract, [("graph", model.in_graph), recorded])
-    if head:
-        require_own_head(subject, head, request)
-    if (
-        contract
-        and contract.embedded_input
-        and any(
-            getattr(settings.preprocess, name) != getattr(contract.preprocess, name)
-            for name in ("channels", "mean", "std")
-        )
-    ):
-        raise InputError(
-            f"the channel order, mean and std are built into '{model.label}': {contract.preprocess}",
-            hint="export the model again with other ones",
-        )
-    given = {name: value for name, value in settings.given().items() if name in Suppression.model_fields}
-
-    _refuse_baked_settings(model.label, given, model.built_in(), settings.suppression)
-    return head, settings
-
-
-def _refuse_baked_settings(
-    label: str, given: Mapping[str, Any], built_in: Mapping[str, Any], spec: Suppression
-) -> None:
-    """Dropping the weakest boxes afterwards gives the same result, unless they were merged into others."""
-    for name, value in given.items():
-        own = built_in.get(name)
-        narrows = (name == "conf" and value >= (own or 0)) or (name == "max_det" and value <= (own or value))
-        if value != own and not (narrows and spec.merge_iou is None):
-            raise InputError(
-                f"{flag(name)} is built into '{label}'" + ("" if own is None else f" as {own}"),
-                hint="predict with the model that it was exported from, or export that again",
-            )
+    return contract.head if contract else None, settings_of_final(subject, request, may_narrow=True)
 
 
 def require_sound(result: FinalBoxes, what: str, classes: Sequence[object] | None) -> None:

@@ -180,6 +180,9 @@ def image_options(purpose: str | None = None) -> Callable[[Command], Command]:
     )
 
 
+check_option = click.option(
+    "--check/--no-check", default=True, help="Refuse results or labels whose boxes do not fit.  [default: on]"
+)
 emulation_option = click.option(
     "--allow-emulated",
     is_flag=True,

@@ -69,7 +69,7 @@ def verify(
         )
     ap_drop = _ap_drop(labels, max_ap_drop)
     files = None if images is None else find_images(images, request.pixel_range)
-    subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated)
+    subjects = first, *others = open_subjects([reference, *sources], request, files, allow_emulated, "verify")
     runtimes = _require_runtimes(subjects, require)
     named = files or images_of(first)
     truth = GroundTruth(Path(labels), named) if labels else None
@@ -83,8 +83,9 @@ def verify(
         rounding = precision or coarsest([_own_precision(candidate), first.facts.precision or "fp32"])
         claims = examine(candidate, first, request)
         _refuse_self_comparison(first, candidate, claims)
+        names, max_det = claims.settings.names, claims.settings.suppression.max_det
         scorecard = (
-            Scorecard(truth, truth.categories(claims.settings.names, claims.head), ap_drop) if truth else None
+            Scorecard(truth, truth.categories(names, claims.head), ap_drop, max_det) if truth else None
         )
         trials.append(Trial(first, candidate, claims, rounding, overrides, scorecard))
     preprocess = _shared_preprocess(trials)

@@ -17,11 +17,12 @@ from deploytool.analysis.doubles.results import (
     Suppressed,
     histogram,
 )
-from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
-from deploytool.boxes.geometry import Doubles, Indices, Mask, blocks, iou
-from deploytool.boxes.hits import NONE, THRESHOLDS, Objects, find_hits
+from deploytool.boxes.geometry import Indices, Mask
+from deploytool.boxes.hits import NONE, Objects, find_hits
+from deploytool.boxes.matches import best_matches, clusters_of
 from deploytool.boxes.pairs import CAUSES, NEAR, Stage, find_pairs
+from deploytool.boxes.ragged import run_starts
 
 CEILINGS = (0.3, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8)
 SAME_BOX = 0.9
@@ -45,11 +46,9 @@ class LabelTally:
         self._unreachable = np.zeros((len(self._thresholds), 2), np.intp)
         self._together: Counter[ClassPair] = Counter()
         self._lost: dict[str, tuple[Box, ...]] = {}
-        self._fit = LabelFit()
 
     def add(self, image: str, objects: Objects, before: Stage, kept: Indices, after: Detections) -> Judged:
         """`kept` are the rows of `before` that suppression left."""
-        self._fit.add(before.boxes[:1], objects, self._categories)
         targets = self._targets(before.boxes, objects)
         found = find_hits([after], [objects], self._categories, np.zeros(1, np.intp)).objects
         is_kept = np.isin(np.arange(len(targets)), kept)
@@ -78,8 +77,9 @@ class LabelTally:
         self._together.update({*stacked, *self._add_labels(objects)})
         return Judged([FATES[each] for each in fates.tolist()], boxes, on_two)
 
-    def require_fit(self, by_name: bool) -> None:
-        self._fit.require(by_name, self._found / max(1, self._objects))
+    @property
+    def recall(self) -> float:
+        return self._found / max(1, self._objects)
 
     def together(self, classes: ClassPair) -> int | None:
         low, high = sorted(self._categories[list(classes)].tolist())
@@ -97,11 +97,16 @@ class LabelTally:
         )
 
     def _targets(self, boxes: Detections, objects: Objects) -> Indices:
+        """The object of its category that each box overlaps most, or NONE."""
+        single = np.flatnonzero(~objects.crowds)
+        box, target, _ = best_matches(
+            boxes.boxes_xyxy,
+            self._categories[boxes.classes],
+            objects.boxes_xyxy[single],
+            objects.categories[single],
+        )
         targets = np.full(len(boxes), NONE)
-        for block in blocks(len(boxes), len(objects.crowds)) if len(objects.crowds) else ():
-            own = (self._categories[boxes.classes[block], None] == objects.categories) & ~objects.crowds
-            overlaps: Doubles = iou(boxes.boxes_xyxy[block, None], objects.boxes_xyxy) * own
-            targets[block] = np.where(overlaps.max(1) >= THRESHOLDS[0], overlaps.argmax(1), NONE)
+        targets[box] = single[target]
         return targets
 
     def _add_labels(self, objects: Objects) -> list[ClassPair]:
@@ -127,12 +132,13 @@ class LabelTally:
 
 
 def _fewest_lost(first: Indices, second: Indices) -> int:
-    """Of each of these pairs one must go. The object with the fewest rivals is kept, again and again."""
+    """Of each of these pairs one must go. Each cluster keeps its object with the fewest rivals, in turn."""
     lost = 0
     while len(first):
-        rivals = np.bincount(np.concatenate([first, second]))
-        kept = np.where(rivals > 0, rivals, len(first) + 1).argmin()
-        gone = np.concatenate([second[first == kept], first[second == kept]])
+        members, cluster = np.concatenate([first, second]), np.tile(clusters_of(first, second), 2)
+        order = np.lexsort((members, np.bincount(members)[members], cluster))
+        kept = members[order[run_starts(cluster[order])]]
+        gone = np.concatenate([second[np.isin(first, kept)], first[np.isin(second, kept)]])
         left = ~(np.isin(first, gone) | np.isin(second, gone))
         first, second, lost = first[left], second[left], lost + len(gone)
     return lost

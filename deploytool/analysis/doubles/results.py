@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from deploytool.boxes.caps import CapsReached
 from deploytool.boxes.geometry import Floats, Indices
 from deploytool.boxes.pairs import Cause
 from deploytool.spec.options import PixelRange
@@ -56,6 +57,7 @@ class Confusion:
     classes: tuple[int, int]
     pairs: int
     images: int
+    images_with_rarer: int  # those in which the rarer of the two classes has any box
     labelled_together: int | None  # images in which they are two objects, one on the other
 
 
@@ -133,6 +135,7 @@ class Diagnosis:
     labels: LabelEvidence | None
     worst_images: tuple[Scene, ...]
     warnings: tuple[str, ...]
+    caps_reached: CapsReached
     pixel_range: PixelRange | None = None
 
 

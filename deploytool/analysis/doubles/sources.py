@@ -1,37 +1,34 @@
-"""The boxes to examine, image by image, from a model or from a COCO results file."""
+"""The boxes to examine, image by image, and how a model gives them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 from deploytool.analysis.doubles.results import Kind
 from deploytool.analysis.prediction import EMULATED, require_sound
 from deploytool.analysis.unsuppressed import unsuppressed
+from deploytool.boxes.caps import rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import ranked_offers
-from deploytool.data.decoding import read_bgr
 from deploytool.data.images import ImageFile, find_images
-from deploytool.data.labels import CocoId, default_image_ids
-from deploytool.data.names import read_names
 from deploytool.data.preprocess import Placement
-from deploytool.data.results import Results, distinct, places, read_results
 from deploytool.data.truth import GroundTruth
-from deploytool.data.yolo_labels import YoloLabels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.detector import RawHead
 from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.progress import Progress
+from deploytool.runs.built_in import built_in_caps
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Output, Subject, sound
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import Cap, Suppression
+from deploytool.spec.targets import as_run_on
 
 # Final boxes are examined as they are, and the default suppression shows what it would do to them.
 AS_THEY_ARE: Layer = ("default for final boxes", {"conf": 0, "nms": "hard", "multi_label": False})
@@ -46,6 +43,7 @@ class Seen:
     boxes: Detections
     output: RawHead | None = None
     anchors: Indices | None = None  # each box's row in that output
+    rows_at_caps: Mapping[Cap, int] = field(default_factory=dict)  # inside a model that returns final boxes
 
     def in_picture(self, boxes: Detections) -> Detections:
         return self.placement.restore(boxes).upright() if self.placement else boxes
@@ -60,6 +58,7 @@ class Source:
     categories: Indices | None
     images: Iterator[Seen]
     warnings: Sequence[str]
+    caps: Suppression  # whose `max_det` and `max_candidates` cut its boxes
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -89,6 +88,9 @@ def from_model(
     contract = given.facts.contract
     if raw:
         subject, _, settings = raw
+        if contract and subject is not given:
+            settings = replace(settings, suppression=as_run_on(contract.target, settings.suppression))
+        caps = settings.suppression
     else:
         own = {"names": contract.names, "preprocess": contract.preprocess} if contract else {}
         layers: list[Layer] = [
@@ -97,6 +99,9 @@ def from_model(
             ("recording", {"preprocess": given.preprocess}),
         ]
         subject, settings = given, settle(request, given.facts, None, None, layers)
+        stated = settings.suppression.model_dump(include={"max_candidates"}, exclude_none=True)
+        caps = built_in_caps(given.facts, stated)
+        given.count_rows_at_caps()
     settings.suppression.require_sense()
     subject.require_threshold(settings.suppression.conf)
     known = contract.head if contract else subject.facts.head
@@ -109,6 +114,7 @@ def from_model(
         categories,
         _run(subject, files, settings, progress),
         [*subject.facts.objections, *[EMULATED] * subject.facts.emulated],
+        caps,
     )
 
 
@@ -124,7 +130,8 @@ def _seen(file: ImageFile, placement: Placement, given: Output, settings: Settin
     output, spec = sound(given), settings.suppression
     if isinstance(output, FinalBoxes):
         require_sound(output, f"'{label}' on '{file.name}'", settings.names)
-        return Seen(file, placement, _above(output.detections, spec))
+        rows = rows_at_caps(output, output.detections, spec)
+        return Seen(file, placement, examined(output.detections, spec), rows_at_caps=rows)
     anchors = output.above(spec.conf)
     anchor, kind = ranked_offers(anchors, spec)
     seen = Seen(file, placement, anchors.offered(anchor, kind))
@@ -135,72 +142,6 @@ def _seen(file: ImageFile, placement: Placement, given: Output, settings: Settin
     )
 
 
-def _above(boxes: Detections, spec: Suppression) -> Detections:
+def examined(boxes: Detections, spec: Suppression) -> Detections:
+    """The final boxes that the setting takes for candidates, ranked."""
     return boxes[boxes.scores > np.float32(spec.conf)].ranked()[: spec.max_candidates]
-
-
-def from_results(path: Path, images: PathLike | None, labels: PathLike | None, request: Request) -> Source:
-    results = read_results(path)
-    files = None if images is None else find_images(images, request.pixel_range)
-    truth = GroundTruth(Path(labels), files, read_names(request.names or ())) if labels else None
-    ids = truth.image_ids if truth else default_image_ids(files) if files else distinct(results.image_ids)
-    image = places(results.image_ids, ids)
-    if files and (image == NONE).all() and len({file.path.stem for file in files}) == len(files):
-        image = places(results.image_ids, [file.path.stem for file in files])  # as Ultralytics names them
-    if len(image) and (image == NONE).all():
-        raise InputError(
-            f"no image_id in '{path}', such as {results.image_ids[0]!r}, is one of these images",
-            hint="--labels with the COCO file that the ids come from",
-        )
-    names, kind = _classes(results, truth, request, path)
-    settings = settle(
-        _with_names(request, names), SimpleNamespace(label=str(path), metadata={}), None, None, [AS_THEY_ARE]
-    )
-    settings.suppression.require_sense()
-    boxes = Detections(results.boxes_xyxy.astype(np.float32), results.scores.astype(np.float32), kind)
-    order = np.argsort(image, kind="stable")
-    rows = np.split(order, np.searchsorted(image[order], np.arange(len(ids))))[1:]
-    named = files or [ImageFile(Path(), f"image {id_}") for id_ in ids]
-    # Only YOLO's labels cannot be placed without the picture's size.
-    sized = truth is not None and isinstance(truth.labels, YoloLabels)
-    seen = (
-        Seen(file, _unmoved(file) if sized else None, _above(boxes[own], settings.suppression))
-        for file, own in zip(named, rows, strict=True)
-    )
-    elsewhere = int((image == NONE).sum())
-    warnings = [f"{elsewhere} boxes are on other images, and are left out"] if elsewhere else []
-    return Source(
-        str(path), "final", settings, truth, np.arange(len(names)) if truth else None, seen, warnings
-    )
-
-
-def _with_names(request: Request, names: Sequence[str]) -> Request:
-    return request.model_copy(update={"names": tuple(names)})
-
-
-def _classes(
-    results: Results, truth: GroundTruth | None, request: Request, path: Path
-) -> tuple[Sequence[str], Indices]:
-    """The names of the classes, and each box's class."""
-    known: Mapping[CocoId, str]
-    if truth:
-        known = {each.id: each.name.strip() or str(each.id) for each in truth.labels.categories}
-    elif request.names is not None:
-        known = dict(enumerate(read_names(request.names)))
-    else:
-        known = {id_: str(id_) for id_ in distinct(results.category_ids)}
-    kind = places(results.category_ids, list(known))
-    if truth and isinstance(truth.labels, YoloLabels) and (kind == NONE).any():
-        kind = places(results.category_ids, range(1, len(known) + 1))  # Ultralytics counts them from 1
-    if (kind == NONE).any():
-        raise InputError(
-            f"'{path}' has the category_id {results.category_ids[int(kind.argmin())]!r}, "
-            + ("which the labels lack" if truth else "which is no index into --names"),
-            hint="--labels with the file that the ids come from",
-        )
-    return list(known.values()), kind
-
-
-def _unmoved(file: ImageFile) -> Placement:
-    height, width = read_bgr(file.path, file.pixel_range).shape[:2]
-    return Placement((width, height), (width, height), (0, 0))
