@@ -105,11 +105,6 @@ def every_model_is_large(monkeypatch):
     monkeypatch.setattr("deploytool.heads.detector.LARGE_VALUES", 1)
 
 
-def test_large_images_run_one_at_a_time(raw, scenes, runs, every_model_is_large):
-    deploytool.predict(raw, scenes)
-    assert {inputs[0][0] for _, inputs, _ in runs} == {1}
-
-
 def wrapping_at_four(model):
     (node,) = (node for node in model.graph.node if "det_boxes" in node.output)
     node.output[0] = "unwrapped"
@@ -127,6 +122,7 @@ def test_large_images_are_still_probed_in_a_full_batch(
     sound, faulty = deploytool.verify(raw, [exported, wrapping], scenes).comparisons
     assert sound.passed
     assert [finding.code for finding in faulty.findings] == ["batch-dependent"]
+    assert {inputs[0][0] for _, inputs, _ in runs} == {1, 2, 5}  # only the probe has batches
     assert not any(arena for arena, inputs, _ in runs if inputs[0][0] == 5)
 
 
