@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -32,6 +32,27 @@ class Batch:
         )
 
 
+def without_pixels(batch: Batch) -> Batch:
+    """Returns the batch with a tensor that has its size and no images, until `with_pixels` reads them."""
+    return replace(batch, tensor=batch.tensor[:0].copy())
+
+
+def with_pixels(batch: Batch) -> Batch:
+    if batch.tensor.ndim != 4:  # a recording's images never had any
+        return batch
+    return replace(batch, tensor=_read(batch.files, batch.tensor.shape[2:], batch.preprocess, False).tensor)
+
+
+def _read(files: Sequence[ImageFile], size: tuple[int, int], preprocess: Preprocess, hashed: bool) -> Batch:
+    tensor, placements, digests = np.empty((len(files), 3, *size), np.float32), [], []
+    for file, planes in zip(files, tensor, strict=True):
+        canvas, placement = to_canvas(read_bgr(file.path, file.pixel_range), size, preprocess)
+        write_tensor(cv2.split(canvas), preprocess, planes)
+        placements.append(placement)
+        digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
+    return Batch(files, placements, tensor, preprocess, digests)
+
+
 def stream(
     files: Sequence[ImageFile],
     size: tuple[int, int],
@@ -43,14 +64,7 @@ def stream(
     """The next batch is prepared while the last one is in use."""
 
     def prepare(start: int) -> Batch:
-        chunk = files[start : start + batch_size]
-        tensor, placements, digests = np.empty((len(chunk), 3, *size), np.float32), [], []
-        for file, planes in zip(chunk, tensor, strict=True):
-            canvas, placement = to_canvas(read_bgr(file.path, file.pixel_range), size, preprocess)
-            write_tensor(cv2.split(canvas), preprocess, planes)
-            placements.append(placement)
-            digests += [hashlib.sha256(canvas.data).hexdigest()] if hashed else []
-        return Batch(chunk, placements, tensor, preprocess, digests)
+        return _read(files[start : start + batch_size], size, preprocess, hashed)
 
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(prepare, 0)

@@ -9,7 +9,8 @@ from deploytool.audit.defects import defects
 from deploytool.audit.findings import Finding
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Floats
-from deploytool.data.batches import Batch
+from deploytool.boxes.outputs import FinalBoxes
+from deploytool.data.batches import Batch, stream
 from deploytool.data.pixels import as_bytes, blank_tensor
 from deploytool.errors import InputError
 from deploytool.files import sha256
@@ -19,7 +20,7 @@ from deploytool.heads.asked import Asked
 from deploytool.heads.detector import FREE_BATCH, Detector, RawHead
 from deploytool.heads.fitting import Fit
 from deploytool.heads.locality import MISPLACED
-from deploytool.heads.probe import other_sizes
+from deploytool.heads.probe import half_size, other_sizes
 from deploytool.heads.recognise import Reading
 from deploytool.heads.survey import NmsState, Survey, caps_of, survey
 from deploytool.runs.probe_images import cut_to_size, distinct_tensors
@@ -38,9 +39,9 @@ LARGEST_PROBED_BATCH = 32
 
 class Live(Subject):
     def __init__(self, surveyed: Survey) -> None:
-        self._detector = detector = Detector(surveyed)
+        self.survey, reading = surveyed.without_head_values(), surveyed.reading
+        self._detector = detector = Detector(self.survey)
         self._model = model = surveyed.model
-        self.survey, reading = surveyed, surveyed.reading
         caps = {} if reading else caps_of(surveyed)
         self.label, self.files = model.label, (*model.files, *model.imported)
         self.facts = Facts(
@@ -72,23 +73,23 @@ class Live(Subject):
         return self._run(blank_tensor(self.facts.input_size, preprocess)[None], preprocess)[0]
 
     def at_each_position(self, images: Sequence[Batch]) -> BatchOutputs:
-        size, preprocess = self.probed_batch, images[0].preprocess
-        if size == 1:
-            return {}
-        batch = distinct_tensors(images, size)
+        """Yields as it goes, so that the raw heads of only one run are kept."""
+        if (size := self.probed_batch) == 1:
+            return
+        preprocess = images[0].preprocess
+        batch, together = self._smaller_batch(images) or self._full_batch(images, preprocess)
         # An image is never alone in a fixed batch, so there it is moved to another place.
-        if self._model.fixed_batch:
-            order = np.roll(np.arange(size), 1)
-            moved = self._run(batch[order], preprocess, size)
-            elsewhere = [moved[place] for place in np.argsort(order)]
-        else:
-            elsewhere = list(self._run(batch, preprocess, 1))
-        together = self._run(batch, preprocess, size)
-        outputs = {
-            f"at position {place + 1} of {size}": (together[place], elsewhere[place]) for place in range(size)
-        }
-        after_blank = np.stack([blank_tensor(self.facts.input_size, preprocess), batch[0]])
-        return {**outputs, "after a blank image": (self._run(after_blank, preprocess, size)[1], elsewhere[0])}
+        moved = self._run(np.roll(batch, 1, 0), preprocess, size) if self._model.fixed_batch else None
+
+        def elsewhere(place: int) -> Output:
+            return moved[(place + 1) % size] if moved else self._run(batch[place, None], preprocess)[0]
+
+        for place in range(size):
+            yield f"at position {place + 1} of {size}", together[place], elsewhere(place)
+        del together
+        batch = np.stack([blank_tensor(self.facts.input_size, preprocess), images[0].tensor[0]])
+        baseline = moved[1] if moved else self._run(batch[1:], preprocess)[0]
+        yield "after a blank image", self._run_together(batch, preprocess)[1], baseline
 
     def at_other_sizes(self, image: Batch, corner: Sequence[float]) -> Mapping[Size, Output]:
         return {size: self.at_size(image, corner, size) for size in self._other_sizes()}
@@ -149,6 +150,39 @@ class Live(Subject):
 
     def _run(self, tensor: Floats, preprocess: Preprocess, batch_size: int | None = None) -> Sequence[Output]:
         return _outputs_or_crashes(self._detector, tensor, preprocess, batch_size)
+
+    def _full_batch(self, images: Sequence[Batch], preprocess: Preprocess) -> tuple[Floats, Sequence[Output]]:
+        batch = distinct_tensors(images, self.probed_batch)
+        return batch, self._run_together(batch, preprocess)
+
+    def _smaller_batch(self, images: Sequence[Batch]) -> tuple[Floats, Sequence[Output]] | None:
+        """Runs large images at half their size, if that is free and each of them still has boxes."""
+        model = self._model
+        free = model.declares_its_input and not any(isinstance(side, int) for side in model.image_shape[2:])
+        if not (self._detector.is_large and free) or model.fixed_batch or model.profile or self.facts.head:
+            return None
+        files, preprocess = [image.files[0] for image in images], images[0].preprocess
+        smaller = list(stream(files, half_size(self.facts.input_size), preprocess, 1, None))
+        batch = distinct_tensors(smaller, self.probed_batch)
+        outputs = self._run(batch, preprocess, self.probed_batch)
+        telling = all(isinstance(output, FinalBoxes) and len(output.detections) for output in outputs)
+        return (batch, outputs) if telling else None
+
+    def _run_together(self, batch: Floats, preprocess: Preprocess) -> Sequence[Output]:
+        """Runs the images as one batch, however large they are."""
+        model, large = self._model, self._detector.is_large
+        if (
+            large
+            and isinstance(model, OnnxModel)
+            and model.runtime == "onnxruntime"
+            and not model.fixed_batch
+        ):
+            detector = Detector(replace(self.survey, model=model.image_by_image(batch.shape)))
+            outputs = _outputs_or_crashes(detector, batch, preprocess, self.probed_batch)
+            # Only the file's own crash is a finding.
+            if not isinstance(outputs[0], Crash):
+                return outputs
+        return self._run(batch, preprocess, self.probed_batch)
 
     def _other_sizes(self) -> list[Size]:
         model, usual = self._model, self.facts.input_size

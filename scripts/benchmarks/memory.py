@@ -1,12 +1,14 @@
 """The memory that post-processing adds, at a batch of 8 with 8400 candidates each. Linux only."""
 
 import re
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
+import deploytool
 from benchmarks import ANCHORS, METHODS
 from benchmarks.contenders import HEAD, session_for, spliced_part
 from deploytool.reports.text import show, table
@@ -34,6 +36,23 @@ def added_by(model: bytes, spread: int) -> float:
 def in_a_fresh_process(model: bytes, spread: int) -> float:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(added_by, model, spread).result()
+
+
+def cost_of(command: str, *arguments: Path, shows: str = "", **options: bool) -> tuple[float, float]:
+    """Returns the peak MB and the CPU seconds of a whole process that runs one of deploytool's commands.
+
+    `shows` names a field of the result that must be true for the figures to count.
+    """
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_run_command, command, arguments, shows, options).result()
+
+
+def _run_command(
+    command: str, arguments: tuple[Path, ...], shows: str, options: dict[str, bool]
+) -> tuple[float, float]:
+    result = getattr(deploytool, command)(*arguments, **options)
+    assert not shows or getattr(result, shows)
+    return megabytes("VmHWM"), time.process_time()
 
 
 def main() -> None:
