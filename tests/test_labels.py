@@ -207,12 +207,14 @@ def test_yolo_labels_that_would_be_misread(coco, scenes, tmp_path):
         objects_of(names, tmp_path)
 
 
-def test_images_without_a_label_file_must_look_like_backgrounds(raw, exported, coco, scenes, tmp_path):
+def test_images_without_a_label_file_must_look_like_backgrounds(cli, raw, exported, coco, scenes, tmp_path):
     write_yolo(coco, copy_images(scenes, tmp_path))
     labels = write(tmp_path / "classes.txt", "\n".join(NAMES))
     for number in range(4):
         cv2.imwrite(tmp_path / f"background{number}.png", np.full((256, 256, 3), 60 * number, np.uint8))
     assert deploytool.tune(raw, tmp_path, labels, **FEW).objects == len(coco["annotations"])
+    passed = cli("verify", raw, exported, "--images", tmp_path, "--labels", labels)
+    assert (passed.status, "4 images, such as 'background0.png'" in passed.out) == (0, True)
     for text in sorted(tmp_path.glob("0*.txt"))[::2]:
         text.rename(text.with_stem(f"frame_{text.stem}"))
     with pytest.raises(InputError, match="13 images have no label file"):

@@ -189,7 +189,7 @@ def test_diagnose_holds_results_against_the_pictures(saved, scenes):
 
 
 @pytest.mark.parametrize("fault", ["corners", "centres"])
-def test_a_model_is_held_against_the_labels(raw, scenes, saved, fault):
+def test_a_model_is_held_against_the_labels(raw, exported, scenes, saved, fault):
     coco = json.loads((scenes / "instances.json").read_text())
     spoil, phrase = FORMS[fault]
     images = [{"id": image["id"], "file_name": image["file_name"]} for image in coco["images"]]
@@ -200,6 +200,27 @@ def test_a_model_is_held_against_the_labels(raw, scenes, saved, fault):
     ):
         with pytest.raises(InputError, match=f"{phrase}|lies on a labelled object"):
             run()
+    (comparison,) = deploytool.verify(raw, exported, scenes, labels=labels).comparisons
+    assert [finding.code for finding in comparison.findings] == ["labels-mismatch"]
+
+
+def test_verify_fails_on_labels_that_leave_too_little_ap_to_lose(cli, raw, exported, scenes, saved):
+    coco = json.loads((scenes / "instances.json").read_text())
+    right, *others = coco["annotations"]
+    shifted = changed("category_id", lambda id_: (id_ + 1) % len(NAMES))(others)
+    labels = saved("odd", coco | {"annotations": [right, *shifted]})
+    gate = ("verify", raw, exported, "--images", scenes, "--labels", labels)
+    failed = cli(*gate)
+    assert (failed.status, "labels-mismatch: the classes of the boxes" in failed.out) == (1, True)
+    assert cli(*gate, "--no-check").status == 0
+
+
+def test_boxes_that_lvis_does_not_judge_are_not_called_false(raw, scenes, saved):
+    coco = json.loads((scenes / "instances.json").read_text())
+    coco["images"] = [image | {"neg_category_ids": []} for image in coco["images"]]
+    coco["annotations"] = [own for own in coco["annotations"] if own["category_id"] == 0]
+    done = deploytool.tune(raw, scenes, saved("lvis", coco), methods=["hard"], ious=[0.45])
+    assert not any("count as false" in warning for warning in done.warnings)
 
 
 def confused(*categories):
@@ -222,6 +243,30 @@ def confused(*categories):
 def test_category_ids_are_named_by_evidence_or_as_stated(saved, ids, names, first, expected):
     found = deploytool.diagnose(saved("r", confused(*ids)), names=names, first_category=first)
     assert found.confusions[0].names == expected
+
+
+@pytest.mark.parametrize(
+    ("listed", "used", "expected"),
+    [
+        ((1, 3, 7), (3, 7), ("dog", "sofa")),
+        ((1, 3, 7), (0, 2), ("cat", "sofa")),
+        ((5, 6, 7), (5, 6), ("cat", "dog")),
+        ((1, 3, 7), (1, 3), "id 3 could be 'dog' or 'sofa'"),
+        ((0, 2, 5), (0, 2), "id 2 could be 'dog' or 'sofa'"),
+    ],
+)
+def test_names_whose_ids_skip_numbers(cli, saved, listed, used, expected):
+    categories = [{"id": id_, "name": name} for id_, name in zip(listed, ("cat", "dog", "sofa"), strict=True)]
+    results, names = saved("r", confused(*used)), saved("instances", {"categories": categories})
+    if isinstance(expected, str):
+        assert cli("diagnose", results, "--names", names).refused(expected)
+    else:
+        assert deploytool.diagnose(results, names=names).confusions[0].names == expected
+
+
+def test_ids_past_80_are_coco_s_own(saved):
+    found = deploytool.diagnose(saved("r", confused(13, 90)), names=[f"c{kind}" for kind in range(80)])
+    assert found.confusions[0].names == ("c11", "c79")
 
 
 def test_category_ids_that_could_be_either_are_refused(cli, raw, saved, scenes):

@@ -9,15 +9,15 @@ from typing import get_args
 
 import numpy as np
 
-from deploytool.analysis.mismatch.check import among, refuse
-from deploytool.analysis.mismatch.forms import not_sized
-from deploytool.analysis.mismatch.sets import BoxSet, of_results, ranked
 from deploytool.boxes.fusion import Scoring, fuse_boxes
 from deploytool.boxes.geometry import Doubles, Indices, area
 from deploytool.data.results import Result, read_results
 from deploytool.drafts import write_atomically
 from deploytool.errors import InputError
 from deploytool.files import PathLike, refuse_to_overwrite, require_suffix
+from deploytool.mismatch.check import among, refuse
+from deploytool.mismatch.forms import not_sized
+from deploytool.mismatch.sets import BoxSet, of_results, ranked
 from deploytool.ownership import require_replaceable_results, sealed_json
 from deploytool.spec.options import require_choice
 

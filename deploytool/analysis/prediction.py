@@ -69,7 +69,7 @@ def predict(
 ) -> Predictions:
     """A raw model is post-processed by the reference.
 
-    `labels` is a COCO file to take ids from. `before` is a raw model whose candidates are wanted as well.
+    `labels` supplies the COCO ids. `before` is a raw model whose candidates are wanted as well.
     """
     request = parse_options(options)
     files = find_images(images, request.pixel_range)

@@ -5,11 +5,11 @@ import click
 
 import deploytool
 from deploytool.cli.options import (
-    PATH,
     check_option,
     common_options,
     emulation_option,
     image_options,
+    labels_option,
     model_options,
     report_option,
     suppression_options,
@@ -21,7 +21,7 @@ from deploytool.cli.progress import progress_bar
 @click.command()
 @click.argument("model")
 @image_options("A folder, a list file or a glob. A results file needs none.")
-@click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to tell duplicates from objects.")
+@labels_option("To tell duplicates from objects")
 @click.option("--overlap", default=0.6, show_default=True, help="Two boxes are a pair above this IoU.")
 @click.option("--first-category", type=int, help="0 or 1: the id of the first class in a results file.")
 @report_option("html", "Write a page with plots, examples and the worst images.")

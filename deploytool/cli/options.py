@@ -55,6 +55,11 @@ def list_option(name: str, kind: type, purpose: str) -> Callable[[Command], Comm
     return click.option(name, metavar="A,B", callback=parse, help=purpose)
 
 
+def labels_option(purpose: str, required: bool = False) -> Callable[[Command], Command]:
+    forms = "COCO or LVIS JSON, YOLO's data.yaml, or a folder of YOLO or Pascal VOC labels"
+    return click.option("--labels", type=PATH, required=required, help=f"{purpose}: {forms}.")
+
+
 def report_option(form: str, purpose: str) -> Callable[[Command], Command]:
     """Its path is checked before the run, which may take minutes."""
 
@@ -104,7 +109,7 @@ model_options = _all_of(
         "--names",
         metavar="A,B|FILE",
         type=click.UNPROCESSED,
-        help="Class names, or a .txt, .yaml or .json file of them.",
+        help="Class names, or a file: one on each line, a data.yaml, JSON with id2label, or COCO labels.",
     ),
     click.option(
         "--preprocess", metavar="PRESET", help="yolo, yolox, stretch, imagenet, ssd, ...  [default: by head]"

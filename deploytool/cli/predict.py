@@ -10,6 +10,7 @@ from deploytool.cli.options import (
     common_options,
     emulation_option,
     image_options,
+    labels_option,
     model_options,
     suppression_options,
 )
@@ -30,7 +31,7 @@ from deploytool.errors import InputError, printable
 @click.option(
     "--format", "form", type=click.Choice(["coco", "yolo", "images"]), help="[default: coco for a .json file]"
 )
-@click.option("--labels", type=PATH, help="A COCO labels file, to take image and category ids from.")
+@labels_option("To take image and category ids from")
 @click.option(
     "--before", metavar="RAW_MODEL", help="With images: draw this model's boxes, unsuppressed, on the left."
 )

@@ -10,6 +10,7 @@ from deploytool.cli.options import (
     check_option,
     common_options,
     image_options,
+    labels_option,
     list_option,
     model_options,
     report_option,
@@ -22,9 +23,7 @@ from deploytool.cli.progress import progress_bar
 @click.command()
 @click.argument("model")
 @image_options()
-@click.option(
-    "--labels", type=PATH, required=True, help="COCO JSON, or YOLO's data.yaml or folder of labels."
-)
+@labels_option("The ground truth", required=True)
 @click.option("-o", "--output", type=PATH, callback=spare_config, help="A .toml file for export --config.")
 @click.option("--min-precision", type=float, help="Pick --conf for this precision, not for the best F1.")
 @list_option("--methods", str, "The methods to try.  [default: all]")

@@ -5,10 +5,11 @@ import click
 
 import deploytool
 from deploytool.cli.options import (
-    PATH,
+    check_option,
     common_options,
     emulation_option,
     image_options,
+    labels_option,
     model_options,
     report_option,
     suppression_options,
@@ -26,8 +27,9 @@ from deploytool.cli.progress import progress_bar
 )
 @click.option("--require", metavar="RUNTIME", multiple=True, help="Exit 3 unless this runtime executes.")
 @emulation_option
-@click.option("--labels", type=PATH, help="COCO JSON or YOLO's data.yaml, to measure AP on each runtime.")
+@labels_option("To measure AP on each runtime")
 @click.option("--max-ap-drop", type=float, help="The most AP that a candidate may lose.  [default: 0.01]")
+@check_option
 @report_option("html", "Write a page with plots and the worst images.")
 @report_option("junit", "Write JUnit XML.")
 @report_option("markdown", "Write a summary for a CI page.")

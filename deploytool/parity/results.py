@@ -137,6 +137,7 @@ class Accuracy:
     candidate: Precisions
     max_drop: float
     ap_max_dets: int  # the `maxDets` with which pycocotools gives these figures
+    warnings: tuple[str, ...]  # what they leave out
 
 
 @dataclass(frozen=True)

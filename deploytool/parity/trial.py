@@ -12,7 +12,7 @@ from deploytool.compare.heads import HeadDifference
 from deploytool.compare.judging import Judge
 from deploytool.compare.matching import match
 from deploytool.data.batches import Batch, with_pixels, without_pixels
-from deploytool.parity.accuracy import Scorecard, accuracy_findings
+from deploytool.parity.accuracy import Scorecard
 from deploytool.parity.caps import CapTally
 from deploytool.parity.claims import EXPORT_AGAIN, Claims, nms_missing
 from deploytool.parity.diagnosis.causes import Evidence, likely_causes, malformations
@@ -159,7 +159,7 @@ class Trial:
 
     def conclude(self, preprocess: Preprocess) -> Comparison:
         tally, claims = self.tally, self.claims
-        accuracy = self._scorecard.accuracy() if self._scorecard else None
+        accuracy, against_labels = self._scorecard.conclude() if self._scorecard else (None, [])
         findings = self.findings_without_matching()
         if claims.lacks_nms:
             cause = Cause(
@@ -168,7 +168,7 @@ class Trial:
             examined = _Examination([], [], [cause], (), None)
         else:
             examined = self._examine(preprocess)
-        findings += [*examined.findings, *accuracy_findings(accuracy)]
+        findings += [*examined.findings, *against_labels]
         unproven = not (self.candidate.facts.has_nms or claims.lacks_nms or self._judge.spec.nms == "none")
         shown = any(cause.code == "nms-missing" for cause in examined.causes)
         crowds = {outcome.probe.status for outcome in examined.probes if outcome.probe.name == "crowd"}

@@ -12,6 +12,7 @@ from deploytool.data.images import find_images
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import CannotRunError, InputError
 from deploytool.files import PathLike
+from deploytool.mismatch.fit import LabelFit
 from deploytool.parity.accuracy import Scorecard
 from deploytool.parity.claims import Claims, examine
 from deploytool.parity.results import Verdict
@@ -43,6 +44,7 @@ def verify(
     min_boxes: int = 1,
     labels: PathLike | None = None,
     max_ap_drop: float | None = None,
+    check: bool = True,
     require: Sequence[Runtime] = (),
     allow_emulated: bool = False,
     progress: Progress | None = None,
@@ -50,7 +52,7 @@ def verify(
 ) -> Verdict:
     """Judges each candidate against the reference. A failed gate is returned, not raised.
 
-    Recordings alone need no `images`.
+    Recordings alone need no `images`. With `check`, labels that do not fit the reference fail the gate.
     """
     request = parse_options(options)
     sources = [candidates] if isinstance(candidates, str | os.PathLike) else list(candidates)
@@ -83,10 +85,11 @@ def verify(
         rounding = precision or coarsest([_own_precision(candidate), first.facts.precision or "fp32"])
         claims = examine(candidate, first, request)
         _refuse_self_comparison(first, candidate, claims)
-        names, max_det = claims.settings.names, claims.settings.suppression.max_det
-        scorecard = (
-            Scorecard(truth, truth.categories(names, claims.head), ap_drop, max_det) if truth else None
-        )
+        scorecard = None
+        if truth:
+            categories = truth.categories(claims.settings.names, claims.head)
+            fit = LabelFit(first.label, truth, categories) if check else None
+            scorecard = Scorecard(truth, categories, ap_drop, claims.settings, fit)
         trials.append(Trial(first, candidate, claims, rounding, overrides, scorecard))
     preprocess = _shared_preprocess(trials)
     for batch in batches_for(subjects, files, preprocess, progress):

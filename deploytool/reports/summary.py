@@ -97,6 +97,8 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
         filter(None, [listed_classes(unexercised.classes, settings.names or ()), sizes])
     ):
         yield "not exercised", f"{unseen}, which these images do not show"
+    for warning in comparison.accuracy.warnings if comparison.accuracy else ():
+        yield "labels", warning
 
 
 def _as_run(comparison: Comparison) -> Suppression:

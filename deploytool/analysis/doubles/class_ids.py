@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from deploytool.analysis.mismatch.categories import COCO_IDS, pairings
-from deploytool.analysis.mismatch.sets import BoxSet, number_of, ranked
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
 from deploytool.data.labels import CocoId, PerImageLabels, id_order
-from deploytool.data.names import BACKGROUND, read_names
+from deploytool.data.names import BACKGROUND, numbered_names, read_names
 from deploytool.data.results import places
 from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
+from deploytool.mismatch.categories import COCO_IDS, pairings
+from deploytool.mismatch.sets import BoxSet, ranked
 from deploytool.spec.options import Request
 
 FEWEST_AGREEING, CLEARLY_MORE = 2, 3
@@ -39,9 +39,10 @@ def classes_of(
         return list(map(str, found.category_ids)), found.categories
     else:
         raise InputError("--first-category has no effect without --names or --labels", hint="one of them")
-    first = _first_id(found, labelled, names) if first is None else first
-    counted = f"which is none of the {len(names)} classes, counted from {first}"
-    return names, in_order[_among(found, range(first, first + len(names)), counted)]
+    count = len(names)
+    ids = _class_ids(found, labelled, names, request) if first is None else range(first, first + count)
+    counted = f"which is none of the {count} classes, counted from {first or 0}"
+    return names, in_order[_among(found, ids, counted)]
 
 
 def _among(found: BoxSet, ids: Sequence[CocoId], otherwise: str) -> Indices:
@@ -54,36 +55,54 @@ def _among(found: BoxSet, ids: Sequence[CocoId], otherwise: str) -> Indices:
     return known[found.categories]
 
 
-def _first_id(found: BoxSet, labelled: BoxSet | None, names: Sequence[str]) -> int:
-    """0, as `predict` counts, or 1, as Ultralytics and COCO do. Ids that fit neither give 0."""
-    numbers = set(map(number_of, found.category_ids))
-    if not numbers or not numbers <= set(range(1, len(names) + 1)):
-        return 0
+def _class_ids(
+    found: BoxSet, labelled: BoxSet | None, names: Sequence[str], request: Request
+) -> Sequence[int]:
+    """Returns each class's id: from 0 as `predict` counts, from 1 as Ultralytics does, or a dataset's."""
+    from_zero = range(len(names))
+    numberings = [from_zero, range(1, len(names) + 1), *_skipping_ids(names, request)]
+    # Each one that fits, by the classes that it makes of the ids in use. Those that agree on them are one.
+    readings = {tuple(places(found.category_ids, ids).tolist()): ids for ids in numberings}
+    readings = {classes: ids for classes, ids in readings.items() if NONE not in classes}
+    if len(readings) < 2:
+        return next(iter(readings.values()), from_zero)
     if labelled is not None:
-        agreeing = [_agreeing(found, labelled, first) for first in (0, 1)]
-        for first in (0, 1):
-            if agreeing[first] >= max(FEWEST_AGREEING, CLEARLY_MORE * agreeing[1 - first]):
-                return first
-    # COCO's own ids skip some numbers, so for its classes the last id proves nothing.
-    may_be_coco = len(names) == len(COCO_IDS) and numbers <= {*COCO_IDS}
-    if len(names) in numbers and not may_be_coco:
-        return 1
-    if names[0].strip("_").lower() == BACKGROUND:
-        return 0
-    lowest = min(filter(None, numbers))
-    readings = " or ".join(map(repr, names[lowest - 1 : lowest + 1]))
+        agreeing = {classes: _agreeing(found, labelled, np.array(classes)) for classes in readings}
+        for classes, ids in readings.items():
+            # Only the ids on which two readings differ can tell them apart.
+            if all(
+                agreeing[classes][differ].sum()
+                >= max(FEWEST_AGREEING, CLEARLY_MORE * agreeing[rival][differ].sum())
+                for rival in readings.keys() - {classes}
+                for differ in [np.not_equal(classes, rival)]
+            ):
+                return ids
+    if names[0].strip("_").lower() == BACKGROUND and from_zero in readings.values():
+        return from_zero
+    place = int(np.ptp(list(readings), axis=0).astype(bool).argmax())
+    meanings = " or ".join(repr(names[kind]) for kind in sorted({classes[place] for classes in readings}))
+    whose = "COCO's" if numberings[-1] == COCO_IDS else "a dataset's"
+    may_skip = any(NONE not in places(found.category_ids, ids) for ids in numberings[2:])
     raise InputError(
         f"{found.name} does not show how its category ids count the classes",
-        f"there is no id 0, and its id {lowest} could be {readings}"
-        + "; or they are COCO's own ids, which skip numbers" * may_be_coco,
+        f"its id {found.category_ids[place]} could be {meanings}"
+        + f"; they may be {whose} own ids, which skip numbers" * may_skip,
         hint="--first-category 0 (as deploytool predict counts) or 1 (as Ultralytics does), "
         "or --labels with the COCO file that the ids come from",
     )
 
 
-def _agreeing(found: BoxSet, labelled: BoxSet, first: int) -> int:
-    """How often a box has the class of the object that it lies on, if the ids count from `first`."""
-    kind = places(found.category_ids, range(first, first + len(labelled.category_ids)))[found.categories]
-    read = replace(found, category_ids=labelled.category_ids, categories=kind)
-    paired = pairings(ranked(read[(kind != NONE) & (found.images != NONE)]), ranked(labelled))
-    return sum(count for (ours, theirs), count in paired.items() if ours == theirs)
+def _skipping_ids(names: Sequence[str], request: Request) -> list[Sequence[int]]:
+    """Returns the ids of --names if they skip numbers, or else COCO's if there are 80 classes."""
+    given = numbered_names(request.names or ())
+    ids = tuple(given)
+    if given and list(given.values()) == list(names[: len(given)]) and ids[-1] > len(ids) - (ids[0] == 0):
+        return [ids]
+    return [COCO_IDS] if len(names) == len(COCO_IDS) else []
+
+
+def _agreeing(found: BoxSet, labelled: BoxSet, classes: Indices) -> Indices:
+    """Counts, for each id, how often its boxes lie on an object of the class that it is taken for."""
+    read = replace(found, category_ids=labelled.category_ids, categories=classes[found.categories])
+    paired = pairings(ranked(read[found.images != NONE]), ranked(labelled))
+    return np.array([paired[kind, kind] for kind in classes.tolist()])

@@ -16,7 +16,6 @@ from deploytool.analysis.doubles.results import BINS, Diagnosis, Explained, Spre
 from deploytool.analysis.doubles.results_file import from_results
 from deploytool.analysis.doubles.sources import Seen, Source, from_model
 from deploytool.analysis.doubles.strides import StrideTally
-from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.caps import CapsReached
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
@@ -26,6 +25,8 @@ from deploytool.data.names import class_name
 from deploytool.data.results import is_results
 from deploytool.errors import InputError
 from deploytool.files import PathLike
+from deploytool.mismatch.check import refuse
+from deploytool.mismatch.fit import LabelFit
 from deploytool.progress import Progress
 from deploytool.spec.options import Options, parse_options
 from deploytool.spec.suppression import Cap
@@ -132,8 +133,8 @@ class _Tally:
 
     def require_fit(self) -> None:
         if self._fit and self._labels:
-            self._fit.require(self._source.settings.names is not None, self._labels.recall)
-            self._fit.require_same_terms()
+            by_name = self._source.settings.names is not None
+            refuse(self._fit.misplaced(by_name, self._labels.recall) or self._fit.in_other_terms())
 
     def diagnosis(self) -> Diagnosis:
         source, labels = self._source, self._labels

@@ -10,9 +10,6 @@ import numpy as np
 
 from deploytool.analysis.doubles.class_ids import classes_of
 from deploytool.analysis.doubles.sources import AS_THEY_ARE, Seen, Source, examined
-from deploytool.analysis.mismatch import forms
-from deploytool.analysis.mismatch.check import among, refuse
-from deploytool.analysis.mismatch.sets import BoxSet, of_labels, of_results, ranked
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
@@ -27,6 +24,9 @@ from deploytool.data.yolo_labels import YoloLabels
 from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.settings import settle
+from deploytool.mismatch import forms
+from deploytool.mismatch.check import among, refuse
+from deploytool.mismatch.sets import BoxSet, of_labels, of_results, ranked
 from deploytool.spec.options import Request
 from deploytool.spec.suppression import MOST_BOXES
 

@@ -6,7 +6,6 @@ from itertools import islice
 
 import numpy as np
 
-from deploytool.analysis.fit import LabelFit
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import Hits, Objects, find_hits
@@ -15,6 +14,7 @@ from deploytool.boxes.suppress import candidates
 from deploytool.data.batches import Batch
 from deploytool.data.preprocess import Placement
 from deploytool.data.truth import GroundTruth
+from deploytool.mismatch.fit import LabelFit
 from deploytool.runs.subject import Subject, sound
 from deploytool.runtimes.suppressor import Suppressor
 from deploytool.spec.head import Head

@@ -21,6 +21,7 @@ from deploytool.data.truth import GroundTruth
 from deploytool.errors import InputError
 from deploytool.files import PathLike, require_suffix
 from deploytool.heads.settings import Settings
+from deploytool.mismatch.check import refuse
 from deploytool.ownership import is_sealed, require_replaceable
 from deploytool.progress import Progress
 from deploytool.runs.opening import batches_for, open_subjects
@@ -89,7 +90,7 @@ def tune(
     judge = Judge(bench, sample, min_precision)
     point = judge.point(settings.suppression)
     if fit := bench.fit(given.label, specs[0]) if check else None:
-        fit.require(settings.names is not None, point.recall)
+        refuse(fit.misplaced(settings.names is not None, point.recall))
     current, *_ = results = judge.all(specs, scoring)
     if point.boxes and not current.ap50:
         raise InputError(
@@ -97,7 +98,7 @@ def tune(
             hint="labels of these images; check --names and --preprocess",
         )
     if fit:
-        fit.require_same_terms()
+        refuse(fit.in_other_terms())
     choice = Choice(results, min_precision)
     recommended = choice.recommended(current)
     conf = recommended.chosen.conf if recommended.chosen else settings.suppression.conf
@@ -161,7 +162,8 @@ def _doubts(bench: Bench, best: Scored, conf: float, head: Head, most_objects: i
             "in these figures and in the config"
         )
     labelled = np.concatenate([each.categories for each in bench.objects])
-    absent = ~np.isin(bench.hits(best.suppression.at(max(SCORE_FLOOR, conf / 2))).categories, labelled)
+    hits = bench.hits(best.suppression.at(max(SCORE_FLOOR, conf / 2)))
+    absent = ~np.isin(hits.categories, labelled) & ~hits.ignored[:, 0]
     if absent.sum() > MANY_UNJUDGED * len(absent):
         yield (
             f"{absent.mean():.0%} of the boxes are of categories without any object, and count as false; "

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from deploytool.analysis.mismatch.sets import BoxSet, Mismatch
 from deploytool.boxes.geometry import Doubles, sides
+from deploytool.mismatch.sets import BoxSet, Mismatch
 
 AS_COCO = "a bbox of left, top, width and height, in the pixels of the original image"
 LARGEST_SHARE = 3  # of an image's side, which an unclipped box in shares does not reach

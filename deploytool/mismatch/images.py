@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from deploytool.analysis.mismatch.readings import SAME_IDS
-from deploytool.analysis.mismatch.sets import NOISE, BoxSet, Mismatch
 from deploytool.boxes.geometry import Indices, Mask
 from deploytool.boxes.matches import best_matches
+from deploytool.mismatch.readings import SAME_IDS
+from deploytool.mismatch.sets import NOISE, BoxSet, Mismatch
 
 SAME_IMAGES = "results for the same images"
 FEWEST_APART, FEWEST_ELSEWHERE = 4, 6  # of evidence, as `_evidence` counts it

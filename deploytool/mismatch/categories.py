@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deploytool.analysis.mismatch.sets import NOISE, SAME_BOX, BoxSet, Mismatch, number_of
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.matches import best_matches
+from deploytool.mismatch.sets import NOISE, SAME_BOX, BoxSet, Mismatch, number_of
 
 SAME_CATEGORIES = "the same category ids in each, as deploytool predict --labels writes them"
 # COCO's 80 categories have ids up to 90.

@@ -7,18 +7,18 @@ from itertools import permutations
 
 import numpy as np
 
-from deploytool.analysis.mismatch import categories, forms, images, readings
-from deploytool.analysis.mismatch.sets import BoxSet, Mismatch, number_of, ranked
 from deploytool.data.labels import CocoId
 from deploytool.errors import InputError
+from deploytool.mismatch import categories, forms, images, readings
+from deploytool.mismatch.sets import BoxSet, Mismatch, number_of, ranked
 
+UNLESS_RIGHT = "; or --no-check, if they are right as they are"
 MOST_REFERENCES = 4  # every set is held against these, so that the work grows with the number of sets
 
 
 def refuse(mismatch: Mismatch | None) -> None:
     if mismatch:
-        hint = f"{mismatch.hint}; or --no-check, if they are right as they are"
-        raise InputError(mismatch.problem, mismatch.evidence, hint=hint)
+        raise InputError(mismatch.problem, mismatch.evidence, hint=mismatch.hint + UNLESS_RIGHT)
 
 
 def among(sets: Sequence[BoxSet]) -> Mismatch | None:

@@ -4,19 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from deploytool.analysis.mismatch.check import among, refuse
-from deploytool.analysis.mismatch.sets import MOST_IMAGES, of_labels
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices, iou
 from deploytool.boxes.hits import NONE, THRESHOLDS, Objects
-from deploytool.data.backgrounds import Backgrounds
 from deploytool.data.truth import GroundTruth
-from deploytool.errors import InputError
+from deploytool.mismatch.backgrounds import Backgrounds
+from deploytool.mismatch.check import among
+from deploytool.mismatch.sets import MOST_IMAGES, Mismatch, of_labels
 
 FEWEST_IMAGES, NEXT_TO_NONE = 8, 0.03
 # Classes that were matched by their order alone get less benefit of the doubt.
 RIGHT_BY_NAME, RIGHT_BY_ORDER = 0.1, 0.5
-AS_LABELLED = "labels of these images as x, y, width and height in pixels; check --preprocess"
+AS_LABELLED = "labels of these images, with boxes as their format has them; check --preprocess"
 NAMED_ALIKE = "--names with the labels' name for each class, in the model's order"
 
 
@@ -42,22 +41,28 @@ class LabelFit:
             self._found.append(found[self._categories[found.classes] != NONE])
             self._objects.append(objects)
 
-    def require(self, by_name: bool, recall: float) -> None:
-        """`recall` is of the boxes that are meant to be shipped."""
+    def misplaced(self, by_name: bool, recall: float) -> Mismatch | None:
+        """Judges each image's best box. `recall` is of the boxes that are meant to be shipped.
+
+        Raises if the images without a label file are no backgrounds.
+        """
         self._backgrounds.require_empty()
         boxes, placed, named = self._boxes, self._placed, self._named
         if boxes >= FEWEST_IMAGES and max(recall, placed / boxes) < NEXT_TO_NONE:
-            raise InputError(
-                f"the best box lies on a labelled object in only {placed} of {boxes} images", hint=AS_LABELLED
+            return Mismatch(
+                f"the labels in '{self._truth.path}' do not fit the boxes",
+                f"the best box lies on a labelled object in only {placed} of {boxes} images",
+                AS_LABELLED,
             )
         if placed >= FEWEST_IMAGES and named < placed * (RIGHT_BY_NAME if by_name else RIGHT_BY_ORDER):
-            raise InputError(
+            return Mismatch(
                 "the classes of the boxes are not the labels' categories",
                 f"the best box lies on an object in {placed} images, but has its class in {named}",
-                hint=NAMED_ALIKE,
+                NAMED_ALIKE,
             )
+        return None
 
-    def require_same_terms(self) -> None:
+    def in_other_terms(self) -> Mismatch | None:
         """Labels in another form may still lie on some objects, and would give wrong figures."""
         labels, found = of_labels(self._truth, self._objects), Detections.joined(self._found)
         model = replace(
@@ -68,5 +73,5 @@ class LabelFit:
             boxes_xyxy=found.boxes_xyxy.astype(np.float64),
             scores=found.scores,
         )
-        if mismatch := among([labels, model]):
-            refuse(replace(mismatch, hint=f"{AS_LABELLED}, and {NAMED_ALIKE}"))
+        mismatch = among([labels, model])
+        return mismatch and replace(mismatch, hint=f"{AS_LABELLED}, and {NAMED_ALIKE}")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deploytool.analysis.mismatch.forms import AS_COCO, may_be_corners
-from deploytool.analysis.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
 from deploytool.boxes.geometry import Doubles, Indices, centres, sides
 from deploytool.boxes.ragged import run_starts
+from deploytool.mismatch.forms import AS_COCO, may_be_corners
+from deploytool.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
 
 SAME_IDS = "the same image ids in each, as deploytool predict --labels writes them"
 CLEARLY_BETTER = 0.15  # in IoU
