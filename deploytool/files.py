@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from deploytool.errors import InputError
-from deploytool.kinds import TELLING_BYTES, kind_of
+from deploytool.kinds import TELLING_BYTES, TEXTS, kind_of
 
 PathLike = str | os.PathLike[str]
 LARGEST_TEXT_BYTES = 2**23  # of a config file, class names, a contract or one image's labels
@@ -56,6 +56,10 @@ def read_text(path: Path, most: int = LARGEST_TEXT_BYTES, may_be_empty: bool = F
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
+        if (kind := kind_of(content)) and kind not in TEXTS.values():
+            raise InputError(
+                f"'{path}' is {kind}, not text", hint="check the path, or unpack an archive"
+            ) from error
         raise InputError(f"'{path}' is not UTF-8 or UTF-16 text", hint="save it as UTF-8") from error
 
 

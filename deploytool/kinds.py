@@ -38,9 +38,13 @@ _OTHERS = {
     rb"[fp]trt": "a TensorRT engine",
     rb"\x80[\x02-\x05]": PICKLE,
     rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a]": "an ONNX model",
+}
+MARKUP = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": "a web page",
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<svg": "an SVG drawing",
     rb"(\xef\xbb\xbf)?\s*<\?xml": "an XML file",
+}
+TEXTS = MARKUP | {
     rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[]\["{\d])': "a JSON file",
     rb"[^\0-\x08\x0e-\x1f]+\Z|\xff\xfe.\0|\xfe\xff\0": TEXT,
 }
@@ -49,5 +53,5 @@ TELLING_BYTES = 512
 
 def kind_of(content: bytes) -> str | None:
     """With its article, as in "an MP4 video"."""
-    start, kinds = content[:TELLING_BYTES], IMAGES | _OTHERS
+    start, kinds = content[:TELLING_BYTES], IMAGES | _OTHERS | TEXTS
     return next((kind for signature, kind in kinds.items() if re.match(signature, start, re.DOTALL)), None)

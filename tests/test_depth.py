@@ -117,9 +117,10 @@ def test_floats_with_alpha(colour, grey, tmp_path):
     np.testing.assert_array_equal(read_bgr(path, (0, 1)), colour)
 
 
-def test_values_beyond_the_range(tmp_path):
+def test_values_beyond_the_range(tmp_path, capfd):
     path = saved(tmp_path / "a.tif", np.array([[np.nan, -np.inf, -1, 0.5, 2, np.inf]], np.float32))
     assert read_bgr(path, (0, 1))[0, :, 0].tolist() == [0, 0, 0, 128, 255, 255]
+    assert capfd.readouterr().err == ""  # OpenCV logs a mode that fails
 
 
 def test_files_that_declare_their_depth(grey, tmp_path):

@@ -311,6 +311,11 @@ CATEGORIES = [{"id": 7, "name": "c"}, {"id": 1, "name": "a"}, {"id": 3, "name": 
         ("colons.txt", "names:\n  1: 'b b'\n  0: a\n  2:c\n"),
         ("gaps.txt", "0 a\n1  b b\n2\tc"),
         ("commas.csv", "1,a\n2,b b\n3,c"),
+        ("heading.csv", 'id,name\n0,a\n1,"b b"\n2,c'),
+        ("points.txt", "1. a\n2. b b\n3. c"),
+        ("dashes.txt", "0 - a\n1 - b b\n2 - c"),
+        ("dict.txt", "{0: 'a', 1: 'b b',\n 2: 'c'}"),
+        ("list.txt", "['a', 'b b', 'c']"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -371,6 +376,29 @@ def test_files_in_each_other_s_place(cli, scenes, tmp_path):
     listed, rows = write(tmp_path / "val.txt", "a.jpg\nb.jpg"), write(tmp_path / "a.txt", "0 0.5 0.5 0.1 0.1")
     assert cli("diagnose", results, "--names", listed).refused("is a list of images")
     assert cli("diagnose", results, "--images", rows).refused("YOLO labels, not a list of images")
+    for option in ("--labels", "--names", "--config"):
+        assert cli("diagnose", results, option, scenes / "000002.png").refused("is a PNG image, not text")
+    assert cli("diagnose", write(tmp_path / "a.json", "<html>Sign in")).refused("is a web page, not")
+    label_map = write(tmp_path / "map.pbtxt", "item {\n  id: 1\n  name: 'a'\n}")
+    assert cli("diagnose", results, "--names", label_map).refused("is a TensorFlow label map")
+
+
+def test_a_category_may_be_named_by_a_number(tmp_path):
+    assert read_names(write(tmp_path / "a.json", [{"id": 1, "name": 7}, {"id": 2, "name": 8}])) == ("7", "8")
+
+
+def test_one_voc_file_with_a_namespace_does_not_make_backgrounds_of_the_rest(scenes, tmp_path):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    text = f'<Annotation xmlns="urn:voc"><object><name>a</name>{box}</object></Annotation>'
+    labels = write(tmp_path / "000001.xml", text)
+    rows = [
+        {"image_id": id_, "category_id": 0, "bbox": [0, 0, 9, 9], "score": 1 - id_ / 50}
+        for id_ in range(1, 19)
+    ]
+    results = write(tmp_path / "results.json", rows)
+    assert deploytool.diagnose(results, scenes / "000001.png", labels=labels, names="a").labels.objects == 1
+    with pytest.raises(InputError, match="do not look like backgrounds"):
+        deploytool.diagnose(results, scenes, labels=labels, names="a")
 
 
 def test_our_own_results_for_a_name_that_is_not_utf8(cli, exported, scenes, tmp_path):

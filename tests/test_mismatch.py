@@ -155,6 +155,15 @@ def test_large_objects_are_not_taken_for_corners(saved, tmp_path):
     assert deploytool.diagnose(files[0]).boxes_before
 
 
+def test_a_shift_that_pairs_one_image_is_not_named(saved, tmp_path):
+    objects = world(images=3)
+    others = changed("image_id", lambda id_: 1000 * id_**2)(objects[:-7])
+    with pytest.raises(InputError, match="other ids for the same images"):
+        deploytool.fuse(
+            [saved("a", seen(world(images=4), 1)), saved("b", seen(others, 2))], tmp_path / "f.json"
+        )
+
+
 def test_a_fused_file_is_read_again(saved, tmp_path):
     files = [
         saved(1, seen(world() * 3, 1)),

@@ -11,7 +11,7 @@ import imagesize
 import numpy as np
 from numpy.typing import NDArray
 
-from deploytool.data.depth import TIFF, Depth, depth_of
+from deploytool.data.depth import Depth, depth_of
 from deploytool.data.pixels import Pixels
 from deploytool.errors import InputError
 from deploytool.files import LARGEST_FILE_BYTES, read_bytes
@@ -20,12 +20,6 @@ from deploytool.spec.options import PixelRange
 
 MOST_PIXELS = 2**28
 FULL_RANGE = (0, 65535)
-# Of a 32-bit TIFF, OpenCV reads grey only in the second mode, and alpha only in the third.
-AT_OWN_DEPTH = (
-    cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH,
-    cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH,
-    cv2.IMREAD_UNCHANGED,
-)
 VALUES_AT_ONCE = 2**20
 # In grey levels of 256. Of 206 photos, the narrowest spans 135, and the middle 80% of its pixels 19.
 NARROW_SPAN, NARROW_MIDDLE = 65, 16
@@ -39,8 +33,9 @@ def read_bgr(path: Path, pixel_range: PixelRange | None = None) -> Pixels:
     """[H,W,3], turned as its EXIF tag says. The range applies to an image of more than 8 bits."""
     content = read_bytes(path, LARGEST_FILE_BYTES)
     _refuse_large(path, content)
-    modes = AT_OWN_DEPTH if content.startswith(TIFF) else AT_OWN_DEPTH[:1]
-    samples, depth = _decoded(path, content, *modes), depth_of(content)
+    depth = depth_of(content)
+    mode = cv2.IMREAD_UNCHANGED if depth.is_wide else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    samples = _decoded(path, content, mode)
     if samples.dtype == np.uint8 and not depth.only_high_bytes:
         return _scaled(samples, (0, depth.white)) if depth.white else samples
     if depth.only_high_bytes:
@@ -77,13 +72,11 @@ def _refuse_large(path: Path, content: bytes) -> None:
         )
 
 
-def _decoded(path: Path, content: bytes, *modes: int) -> Samples:
-    """In the first of OpenCV's modes that works."""
-    for mode in modes:
-        with suppress(cv2.error):
-            if (samples := cv2.imdecode(np.frombuffer(content, np.uint8), mode)) is not None:
-                channels = np.atleast_3d(samples)
-                return channels[..., :3] if channels.shape[2] > 2 else channels[..., [0, 0, 0]].copy()
+def _decoded(path: Path, content: bytes, mode: int) -> Samples:
+    with suppress(cv2.error):
+        if (samples := cv2.imdecode(np.frombuffer(content, np.uint8), mode)) is not None:
+            channels = np.atleast_3d(samples)
+            return channels[..., :3] if channels.shape[2] > 2 else channels[..., [0, 0, 0]].copy()
     kind = kind_of(content)
     if kind in IMAGES.values():
         raise InputError(

@@ -20,6 +20,7 @@ class Depth:
     shift: int = 0  # the bits by which OpenCV moves the samples up
     inverted: bool = False
     only_high_bytes: bool = False  # of 16 bits, OpenCV reads no more
+    is_wide: bool = False  # 32 bits or more, which OpenCV reads only with the file's own channels
 
 
 def depth_of(content: bytes) -> Depth:
@@ -46,12 +47,14 @@ def _of_tiff(tags: dict[int, int]) -> Depth:
     if tags.get(SAMPLES_PER_PIXEL, 1) > 1 and (
         tags.get(PLANAR) == SEPARATE_PLANES or tags[SAMPLES_PER_PIXEL] == 2
     ):
-        return Depth(only_high_bytes=True)
+        return Depth(only_high_bytes=True, is_wide=bits > 16)
+    if bits > 16:
+        return Depth(inverted=inverted, is_wide=True)
     if bits < 16:
         return Depth(2**bits - 1, 16 - bits, inverted)
     # Cameras state their depth in this tag. Any other value is only this picture's brightest.
     largest = tags.get(MAX_SAMPLE_VALUE)
-    return Depth(largest if bits == 16 and largest in (1023, 4095, 16383) else None, 0, inverted)
+    return Depth(largest if largest in (1023, 4095, 16383) else None, 0, inverted)
 
 
 def _tiff_tags(content: bytes) -> dict[int, int]:

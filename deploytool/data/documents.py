@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from deploytool.errors import InputError, gist
 from deploytool.files import LARGEST_FILE_BYTES, read_text
+from deploytool.kinds import MARKUP, kind_of
 from deploytool.spec.frozen import complaint_with_place
 
 COCO_LABELS, COCO_RESULTS = "a COCO labels file", "a COCO results file"
@@ -31,10 +32,9 @@ ROWS = {
 }
 # Other text is known by how it starts.
 STARTS = {
-    "an HTML page": r"(?i)<(!doctype html|html)",
     "a Pascal VOC file": r"(<\?xml.*?>\s*)?<annotation[\s>]",
     "a CVAT XML file": r"(<\?xml.*?>\s*)?<annotations[\s>]",
-    "an XML file": r"<\?xml",
+    "a TensorFlow label map": r"item\s*\{",
     "one image's YOLO labels": r"\d+([ \t]+-?\d*\.\d+){4}",
 }
 TELLING_CHARACTERS = 4096
@@ -63,7 +63,11 @@ def read_validated(path: Path, schema: TypeAdapter[Parsed], wanted: str, hint: s
     try:
         return schema.validate_python(document)
     except ValidationError as error:
-        if (kind := kind_of_document(document)) not in (wanted, OTHER_JSON):
+        if (kind := kind_of_document(document)) == wanted:
+            raise InputError(
+                f"'{path}' is {wanted}, but has a bad entry", complaint_with_place(error), hint="correct it"
+            ) from error
+        if kind != OTHER_JSON:
             raise wrong_kind(path, kind, wanted, hint) from error
         outermost = {"dict": "an object", "list": "a list"}.get(type(document).__name__, "a single value")
         cause = complaint_with_place(error) if error.errors()[0]["loc"] else f"it holds {outermost}"
@@ -104,6 +108,8 @@ def _kind_by_start(text: str) -> str | None:
             return "JSON Lines (a document on each line)"
     start = text.lstrip()[:TELLING_CHARACTERS]
     if kind := next((kind for kind, pattern in STARTS.items() if re.match(pattern, start)), None):
+        return kind
+    if (kind := kind_of(start.encode())) in MARKUP.values():
         return kind
     media, _ = mimetypes.guess_type("image" + Path(first[-20:].strip('"\r ')).suffix)
     return IMAGE_LIST if media and media.startswith("image/") else None

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote
 
-from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from deploytool.data.documents import COCO_LABELS, read_validated
 from deploytool.data.images import ImageFile
@@ -42,7 +42,7 @@ class LabelledImage(BaseModel):
 
 class Category(BaseModel):
     id: CocoId
-    name: str
+    name: Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, int) else name)]
     supercategory: object = None
 
 

@@ -21,7 +21,9 @@ HINT = "a name on each line, or a list or mapping of them, alone or under `names
 INDEX = r"\d{1,9}"
 # "16:9" is a name.
 AFTER_COLON = re.compile(rf"({INDEX})\s*[:=](?!\d)\s*(.+)")
-AFTER_GAP = re.compile(rf"({INDEX})(?:\s*[,;]\s*|\s+)(.+)")
+AFTER_GAP = re.compile(rf"({INDEX})(?:\s*[,;]\s*|[.)]\s+|\s+(?:-\s+)?)(.+)")
+HEADING = re.compile(r"(?i)(class.?)?(id|index)\W+(class.?)?(name|label|class)")
+PRINTED = re.compile(r"""\s*(\[\s*['"]|\{\s*\d+:)""")  # a list or a dict, as Python prints it
 
 
 def read_numbered_names(path: Path) -> dict[int, str]:
@@ -30,6 +32,8 @@ def read_numbered_names(path: Path) -> dict[int, str]:
         names = _from_document(read_document(path), path)
     elif kind := kind_of_text(text := read_text(path)):
         raise wrong_kind(path, kind, WANTED, f"{HINT} in a .json or .yaml file")
+    elif PRINTED.match(text):
+        names = _from_document(read_document(path), path)
     else:
         names = numbered_lines(text.splitlines(), f"'{path}'")
     if not names:
@@ -50,6 +54,8 @@ def read_document(path: Path) -> object:
 def numbered_lines(lines: Sequence[str], source: str) -> dict[int, str]:
     """Reads `circle`, `0: circle` or `0 circle` from each line that is not empty."""
     lines = [line.strip() for line in lines if line.strip()]
+    if lines and HEADING.fullmatch(lines[0]):
+        lines = lines[1:]
     if any(map(AFTER_COLON.fullmatch, lines)):
         pairs = []
         for line in lines:
@@ -62,7 +68,7 @@ def numbered_lines(lines: Sequence[str], source: str) -> dict[int, str]:
                 )
         return _consecutive(pairs, source)
     # A name may start with a number, as in "1 euro" and "2 euro", but then the rest or the numbers show it.
-    pairs = [(int(match[1]), match[2]) for match in map(AFTER_GAP.fullmatch, lines) if match]
+    pairs = [(int(match[1]), _unquoted(match[2])) for match in map(AFTER_GAP.fullmatch, lines) if match]
     numbers = [number for number, _ in pairs]
     if len({name for _, name in pairs}) == len(lines) > 1 and (numbers[0] == 0 or _count_up(numbers)):
         return _consecutive(pairs, source)

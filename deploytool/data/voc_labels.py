@@ -171,6 +171,8 @@ def _read(path: Path) -> _Document | None:
         raise InputError(f"'{path}' declares XML entities, which are not read", hint="remove its DOCTYPE")
     try:
         root = ElementTree.fromstring(text)
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
         if root.tag != "annotation":
             return None
         size = tuple(float(root.findtext(f"size/{side}", "").strip() or 0) for side in ("width", "height"))

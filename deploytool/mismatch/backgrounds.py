@@ -11,6 +11,7 @@ from deploytool.errors import InputError
 
 # Three quarters of the images whose labels were lost reach this quantile, and next to no background does.
 USUAL_QUANTILE = 0.25
+FEWEST_SCORES, SURE_SCORE = 8, 0.5  # the quantile of fewer may be far too high
 FEWEST_IMAGES, LEAST_SHARE = 3, 1 / 3
 
 
@@ -29,7 +30,9 @@ class Backgrounds:
 
     def require_empty(self) -> None:
         """Refuses them if the model is as sure of many as it is of a labelled object."""
-        usual = np.quantile(self.on_objects, USUAL_QUANTILE) if self.on_objects else np.inf
+        usual = np.quantile(self.on_objects, USUAL_QUANTILE) if self.on_objects else SURE_SCORE
+        if len(self.on_objects) < FEWEST_SCORES:
+            usual = min(usual, SURE_SCORE)
         sure = [name for name, score in self.presumed.items() if score >= usual]
         if len(sure) >= max(FEWEST_IMAGES, LEAST_SHARE * len(self.presumed)):
             raise InputError(

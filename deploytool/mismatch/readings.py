@@ -11,6 +11,7 @@ from deploytool.mismatch.forms import AS_COCO, may_be_corners
 from deploytool.mismatch.sets import SAME_BOX, BoxSet, Mismatch, number_of
 
 SAME_IDS = "the same image ids in each, as deploytool predict --labels writes them"
+OTHER_IDS = "other ids for the same images"
 CLEARLY_BETTER = 0.15  # in IoU
 WINS_PER_LOSS, SHARE_WON = 4, 0.2
 SURE_MATCH = 0.85
@@ -93,11 +94,13 @@ def _renumberings(suspect: BoxSet, reference: BoxSet) -> Iterator[tuple[str, Ind
     shifts = [1, -1, *(ours - theirs for ours, theirs in ends if ours is not None and theirs is not None)]
     for shift in dict.fromkeys(filter(None, shifts)):
         images = [-1 if number is None else place_of.get(number - shift, -1) for number in numbers]
-        yield f"image ids that are shifted by {shift:+d}", np.array(images, np.intp)
+        # A shift that was fitted to one image, and pairs no other, is no rule.
+        is_rule = abs(shift) == 1 or np.isin(images, other)[own].sum() > 1
+        yield f"image ids that are shifted by {shift:+d}" if is_rule else OTHER_IDS, np.array(images, np.intp)
     if len(own) == len(other):
         by_order = np.full(len(ids), -1)
         by_order[own] = other
-        yield "other ids for the same images", by_order
+        yield OTHER_IDS, by_order
 
 
 def _scale(own: BoxSet, other: BoxSet) -> Doubles:
