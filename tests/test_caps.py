@@ -174,8 +174,10 @@ def test_replace_keeps_a_cap_that_is_written_with_where(raw, tmp_path):
     assert done.contract.suppression.max_det == 50
 
 
-@pytest.mark.parametrize(("cap", "max_det"), [("i5000", 5000), ("i50", 300)])
+@pytest.mark.parametrize(("cap", "max_det"), [("i5000", 3840), ("all", 3840), ("i50", 300)])
 def test_replace_cuts_no_crowd_that_a_cap_per_class_allowed(raw, cap, max_det, tmp_path):
     tail = with_tail("int64[M,3] kept", f"{V8} {per_class(limits=f', {cap}, iou, conf')}")
-    done = deploytool.export(edited(raw, tmp_path / "m.onnx", tail), tmp_path / "out.onnx", replace=True)
+    done = deploytool.export(
+        edited(raw, tmp_path / "m.onnx", tail), tmp_path / "out.onnx", replace=True, target="tensorrt"
+    )
     assert done.contract.suppression.max_det == max_det

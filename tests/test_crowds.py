@@ -28,6 +28,7 @@ from deploytool.spec.tolerances import TOLERANCES
 from tests import heads
 from tests.builders import contract_of, edited, to_onnx, with_contract
 from tests.heads import METHODS, by_graph, by_reference, head_of, lay_out, raw_heads, specs
+from tests.tails import V8, per_class, with_tail
 from tests.test_conformance import assert_conforms
 
 PITCH = 24
@@ -224,7 +225,12 @@ def test_a_limit_that_costs_boxes_fails_unless_it_is_stated(cli, lit, limited, u
     lost = 600 - sum(boxes_of(deploytool.predict(limited, images)))
     assert lost > 100
     twin = deploytool.export(raw, tmp_path / "twin.onnx", target="portable", max_det=1000).path
-    for reference in raw, unlimited, twin:
+    recorded = [
+        deploytool.record(path, images, tmp_path / f"{path.stem}.rec").path for path in (twin, limited)
+    ]
+    (comparison,) = deploytool.verify(*recorded).comparisons
+    assert [finding.code for finding in comparison.findings] == ["candidate-limit"]
+    for reference in raw, unlimited, twin, recorded[0]:
         (comparison,) = deploytool.verify(reference, limited, images).comparisons
         assert comparison.findings[0].code == "candidate-limit"
         assert f"cost {lost} boxes on 1 images" in comparison.findings[0].message
@@ -238,7 +244,7 @@ def test_a_limit_that_costs_no_box_passes(lit, tmp_path):
     path = deploytool.export(lit[0], tmp_path / "m.onnx", target="tensorrt").path
     (comparison,) = deploytool.verify(lit[0], path, lit[1]).comparisons
     assert comparison.passed
-    assert vars(comparison.caps_reached) == {"max_det": 1, "max_candidates": 1}
+    assert vars(comparison.caps_reached) == {"max_det": 1, "max_candidates": 1, "max_per_class": 0}
 
 
 def test_a_contract_without_a_cap_holds_the_graph_to_that(lit, limited, unlimited, tmp_path):
@@ -264,6 +270,7 @@ def test_each_command_says_on_how_many_images_a_cap_was_reached(lit, options, re
     export = deploytool.export(raw, tmp_path / "m.onnx", **options).path
     recording = deploytool.record(export, images, tmp_path / "m.rec").path
     ((cap, count),) = ((cap, count) for cap, count in reached.items() if count)
+    reached = {**reached, "max_per_class": 0}
     sentence = f"--{cap.replace('_', '-')} {options.get(cap, 300)} was reached on {count} of 2 images"
     for model, given_options in (raw, options), (export, {}), (recording, {}):
         found = deploytool.predict(model, images, **given_options)
@@ -291,3 +298,14 @@ def test_an_older_contract_keeps_its_cap(lit, tmp_path):
     assert deploytool.verify(raw, older, images).passed
     again = deploytool.export(older, tmp_path / "again.onnx", replace=True)
     assert again.contract.suppression.max_candidates == 3840
+    with pytest.raises(InputError, match="--max-det 5000 cannot be reached"):
+        deploytool.export(older, tmp_path / "again.onnx", replace=True, max_det=5000)
+
+
+def test_the_cap_per_class_of_another_tool_is_reported(lit, tmp_path):
+    rows = """picked = Gather <axis = 1> (kept, i02)  boxes = GatherND(corners, picked)
+        marks = GatherND(by_class, kept)  labels = Gather <axis = 1> (kept, s1)"""
+    tail = with_tail("float[M,4] boxes, float[M] marks, int64[M] labels", f"{V8} {per_class()} {rows}")
+    model = edited(lit[0], tmp_path / "m.onnx", tail)
+    for result in deploytool.predict(model, lit[1]), deploytool.diagnose(model, lit[1]):
+        assert result.warnings == ("the model's cap of 50 boxes a class was reached on 1 of 2 images",)

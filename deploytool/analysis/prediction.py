@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from deploytool.analysis.unsuppressed import settings_of_raw
-from deploytool.boxes.caps import CapsReached, rows_at_caps
+from deploytool.boxes.caps import CapsReached, caps_in, rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.outputs import WRONG_COUNT, FinalBoxes
 from deploytool.boxes.suppress import candidates, postprocess
@@ -22,7 +22,7 @@ from deploytool.errors import InputError
 from deploytool.files import PathLike
 from deploytool.heads.settings import Settings
 from deploytool.progress import Progress
-from deploytool.runs.built_in import built_in_caps, settings_of_final
+from deploytool.runs.built_in import settings_of_final
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Subject, sound
 from deploytool.spec.head import Head
@@ -87,7 +87,8 @@ def predict(
         each.require_threshold(spec.conf)
 
     subject.count_rows_at_caps()
-    capped = spec if subject.facts.head else built_in_caps(subject.facts, request.suppression)
+    facts = subject.facts
+    caps = caps_in(dict(spec)) if facts.head else caps_in(facts.caps, facts.built_in(), request.suppression)
     reached = CapsReached()
 
     found: list[ImagePrediction] = []
@@ -97,11 +98,11 @@ def predict(
             if isinstance(result, FinalBoxes):
                 require_sound(result, f"'{subject.label}' on '{file.name}'", settings.names or categories)
                 boxes = _narrowed(result.detections, request.suppression)
-                reached.add(rows_at_caps(result, boxes, capped), capped)
+                reached.add(rows_at_caps(result, boxes, spec), caps)
             else:
                 anchors = result.above(spec.conf)
                 boxes = postprocess(anchors, spec)
-                reached.add(rows_at_caps(anchors, boxes, capped), capped)
+                reached.add(rows_at_caps(anchors, boxes, spec), caps)
             image = ImagePrediction(file, image_ids[len(found)], *placement.picture, placement.restore(boxes))
             # A recording keeps too little of the prototypes to draw from.
             if result.prototypes is not None and not subject.probed_tensor:
@@ -126,7 +127,7 @@ def predict(
             *subject.facts.objections,
             *([EMULATED] if subject.facts.emulated else []),
             *_unlabelled(found, categories),
-            *reached.describe(capped, len(found)),
+            *reached.describe(caps, len(found)),
         ),
         caps_reached=reached,
         category_ids=None if categories is None else tuple(categories),

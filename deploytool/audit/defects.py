@@ -17,6 +17,10 @@ from deploytool.graph.shapes import with_shapes
 from deploytool.runtimes.model import Model
 
 
+class _DefectError(InputError):
+    """A refusal that already names a defect."""
+
+
 def defects(model: Model, batch: int = 1, on_gpu: bool = False) -> list[Finding]:
     """Returns those that show when the model is given `batch` images at a time."""
     flow = model.flow
@@ -36,12 +40,14 @@ def refuse_defects(model: Model, batch: int = 1, on_gpu: bool = False) -> None:
 
 @contextmanager
 def blaming_the_network(*models: Model) -> Iterator[None]:
-    """Reports a defect of a network in place of any refusal, which may follow from it."""
+    """Reports a defect of a network ahead of any refusal, which may follow from it."""
     try:
         yield
-    except InputError:
+    except _DefectError:
+        raise
+    except InputError as error:
         for model in models:
-            _refuse(model, _of_the_network(model))
+            _refuse(model, _of_the_network(model), f"besides, {error.problem}")
         raise
 
 
@@ -58,6 +64,8 @@ def _certain(rules: Sequence[Rule], model: Audited) -> list[Finding]:
     return [rule.finding(fault) for rule, fault in first if fault]
 
 
-def _refuse(model: Model, found: Sequence[Finding]) -> None:
+def _refuse(model: Model, found: Sequence[Finding], *besides: str) -> None:
     if found:
-        raise InputError(f"'{model.label}' cannot give the right boxes", *map(str, found), hint=found[0].fix)
+        raise _DefectError(
+            f"'{model.label}' cannot give the right boxes", *map(str, found), *besides, hint=found[0].fix
+        )

@@ -37,7 +37,7 @@ def _no_iou_threshold(model: Audited) -> Faults:
             yield Fault(
                 step.location,
                 f"the IoU threshold is {iou:g}, so no box is ever suppressed",
-                certain=not asked_for,
+                certain=not asked_for and own_cap(model.flow, step) != 1,
             )
 
 

@@ -25,7 +25,7 @@ def _topk_limit(model: Audited) -> Faults:
 
 
 def _candidate_limit(model: Audited) -> Faults:
-    if model.contract:  # it declares a cap on candidates, which comes first
+    if model.contract:  # a TensorRT target has a lower limit of its own, and `build` lowers any other to one
         return
     for step, node in model.nms.items():
         conf = node.settings.get("conf")
@@ -111,7 +111,7 @@ def _asked_for(model: Audited, step: Step) -> bool:
 SAME_PLUGIN = f"{REPLACE} --target efficientnms"
 RULES = (
     Rule("topk-limit", _topk_limit, f"a K of up to {TENSORRT_TOPK_LIMIT}, or {REPLACE} --target tensorrt"),
-    Rule("candidate-limit", _candidate_limit, f"{REPLACE}, which caps candidates alike on every runtime"),
+    Rule("candidate-limit", _candidate_limit, f"{REPLACE} --target tensorrt, whose limit verify checks"),
     Rule("plugin-only", _plugin_only, f"{REPLACE} --target tensorrt, or --target efficientnms to declare it"),
     Rule(
         "removed-operator",

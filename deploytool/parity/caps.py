@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from deploytool.boxes.caps import CapsReached, rows_at_caps
+from deploytool.boxes.caps import CapsReached, caps_in, rows_at_caps
 from deploytool.boxes.detections import Anchors
 from deploytool.boxes.outputs import FinalBoxes
 from deploytool.boxes.suppress import candidates, emitted
@@ -16,13 +16,13 @@ from deploytool.runs.subject import Crash, HeadOutput, Output, Subject
 
 
 class CapTally:
-    def __init__(self, reference: Subject, claims: Claims, judge: Judge) -> None:
-        self._reference, self._contract, self._judge = reference, claims.contract, judge
+    def __init__(self, reference: Subject, candidate: Subject, claims: Claims, judge: Judge) -> None:
+        self._sides, self._contract, self._judge = (reference, candidate), claims.contract, judge
         self._spec = claims.suppression_as_run
         # A limit is a cap that nobody chose. One that the command states is accepted.
-        self.limit = None if judge.spec.max_candidates else self._spec.max_candidates
-        self.reached = CapsReached()
-        self._lost_boxes = self._images_with_losses = 0
+        self._limit = None if judge.spec.max_candidates else self._spec.max_candidates
+        self.in_force, self.reached = caps_in(candidate.facts.caps, dict(self._spec)), CapsReached()
+        self._lost_boxes = self._images_with_losses = self._images_in_doubt = 0
 
     def add(
         self,
@@ -36,19 +36,26 @@ class CapTally:
         earlier = self.reached.max_candidates
         counted = [side for side in (output, truth) if isinstance(side, FinalBoxes) and side.rows_at_caps]
         source = anchors or (counted[0] if counted else FinalBoxes(judged.expected))
-        self.reached.add(rows_at_caps(source, judged.expected, self._spec), self._spec)
-        # A reference's final boxes may have been cut by the same limit, so its network has to tell.
-        suspect = self.reached.max_candidates > earlier or (anchors is None and len(judged.missing))
-        if self.limit and suspect and not isinstance(output, Crash):
-            self._count_losses(anchors or self._head_of_reference(image), judged, self.limit)
+        self.reached.add(rows_at_caps(source, judged.expected, self._spec), self.in_force)
+        is_full = self.reached.max_candidates > earlier
+        if not self._limit or isinstance(output, Crash):
+            return
+        # A reference's final boxes may have been cut by the same limit, so a network has to tell.
+        if is_full or (anchors is None and len(judged.missing)):
+            if head := anchors or self._raw_head(image):
+                self._count_losses(head, judged, self._limit)
+            else:
+                self._images_in_doubt += is_full and len(judged.actual) < self._spec.max_det
 
     def findings(self) -> Iterator[Finding]:
-        if self._lost_boxes and self._contract:
-            message = (
-                f"--target {self._contract.target} suppresses only the best {self.limit} candidates, "
+        if self._contract and (self._lost_boxes or self._images_in_doubt):
+            effect = (
                 f"which cost {self._lost_boxes} boxes on {self._images_with_losses} images"
+                if self._lost_boxes
+                else f"and {self._images_in_doubt} images have that many, with room for more boxes"
             )
-            yield Finding("candidate-limit", message, self._hint)
+            limit = f"--target {self._contract.target} suppresses only the best {self._limit} candidates"
+            yield Finding("candidate-limit", f"{limit}, {effect}", self._hint)
 
     def causes(self, counts: Counts) -> list[Cause]:
         """Returns the limit as the cause, if it accounts for every box that differs."""
@@ -56,17 +63,16 @@ class CapTally:
             return []
         return [
             Cause(
-                "max-candidates", f"only its best {self.limit} candidates enter NMS", self._hint, self.limit
+                "max-candidates", f"only its best {self._limit} candidates enter NMS", self._hint, self._limit
             )
         ]
 
     @property
     def _hint(self) -> str:
-        return f"--target onnxruntime, a higher --conf, or --max-candidates {self.limit} to accept the loss"
+        accept = f"--max-candidates {self._limit} to accept the loss"
+        return f"export it with --target onnxruntime, with a higher --conf, or with {accept}"
 
-    def _count_losses(self, anchors: Anchors | None, judged: Judgement, limit: int) -> None:
-        if anchors is None:
-            return
+    def _count_losses(self, anchors: Anchors, judged: Judgement, limit: int) -> None:
         rows, kept = emitted(candidates(anchors, self._judge.spec), self._judge.spec)
         beyond = kept[rows >= limit]
         # Rounding may have ranked one of them within the limit.
@@ -74,14 +80,12 @@ class CapTally:
         self._lost_boxes += lost
         self._images_with_losses += bool(lost)
 
-    def _head_of_reference(self, image: Batch) -> Anchors | None:
+    def _raw_head(self, image: Batch) -> Anchors | None:
         output = self._network.run(image)[0] if self._network else None
-        return (
-            None
-            if output is None or isinstance(output, FinalBoxes | Crash)
-            else output.above(self._spec.conf)
-        )
+        if output is None or isinstance(output, FinalBoxes | Crash):
+            return None
+        return output.above(self._spec.conf)
 
     @cached_property
     def _network(self) -> Subject | None:
-        return self._reference.network()
+        return next(filter(None, (side.network() for side in self._sides)), None)

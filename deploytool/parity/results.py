@@ -166,7 +166,7 @@ class Comparison:
     in_graph: Mapping[str, bool | float | str]
     caps: Mapping[str, int]  # `max_per_class` and `max_candidates`, where the graph shows them
     caps_reached: CapsReached
-    candidate_limit: int | None  # its target's limit on candidates, unless `max_candidates` is stated
+    caps_in_force: Mapping[str, int]  # the expected ones, its target's limit, and any cap per class
     observed_in_reference: Observed
     observed_in_candidate: Observed
     counts: Counts

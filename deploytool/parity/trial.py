@@ -84,7 +84,7 @@ class Trial:
             tolerances, may_lack=bool(claims.contract and claims.contract.outputs == "flat")
         )
         self._duplicates = DuplicateTally(claims.settings)
-        self._caps = CapTally(reference, claims, self._judge)
+        self._caps = CapTally(reference, candidate, claims, self._judge)
         self._busiest = BusiestImages(max(candidate.probed_batch, HEAD_IMAGES))
         self._probed: _ProbedImage | None = None
         self._saw_suppression = False
@@ -197,7 +197,7 @@ class Trial:
             in_graph=self.candidate.facts.in_graph,
             caps=self.candidate.facts.caps,
             caps_reached=self._caps.reached,
-            candidate_limit=self._caps.limit,
+            caps_in_force=self._caps.in_force,
             observed_in_reference=tally.reference,
             observed_in_candidate=tally.candidate,
             counts=tally.counts,

@@ -1,7 +1,7 @@
 """Getting the raw head back from a model with an NMS, and proving that it is that NMS's head."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,7 +11,7 @@ import onnx
 from deploytool.boxes.outputs import Outputs
 from deploytool.errors import InputError
 from deploytool.graph.audit import NmsNode, agreed, differences, is_plugin, nms_steps
-from deploytool.graph.caps import read_caps
+from deploytool.graph.caps import own_cap, read_caps
 from deploytool.graph.cut import Cut, dense_tensors, up_to, with_head
 from deploytool.graph.filters import fractions
 from deploytool.graph.flow import Flow, Step
@@ -26,7 +26,7 @@ from deploytool.heads.cuts import declared_cut, outline_of, possible_cuts
 from deploytool.heads.fitting import Fit
 from deploytool.heads.probe import InputShape, probe_tensor
 from deploytool.heads.recognise import Reading, obey, recognise
-from deploytool.heads.settings import Settings, settle
+from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.heads.survey import nms_in_graph
 from deploytool.release.conversion import other_shapes
 from deploytool.release.old_nms import OldNms
@@ -37,7 +37,7 @@ from deploytool.spec.frozen import flag
 from deploytool.spec.head import Family, Head
 from deploytool.spec.metadata import read_notes, without_nms_claims
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import Suppression
+from deploytool.spec.suppression import MOST_BOXES, TENSORRT_TOPK_LIMIT, Suppression
 
 MOST_CUTS = 24  # each takes a run to try, and a real graph has a handful
 MOST_TRIED_STEPS = 3000  # of post-processing, over all tries, where a proof is optional
@@ -58,6 +58,7 @@ class Recovered:
     reading: Reading
     removal: Removal
     contract: Contract | None
+    room: int | None = None  # for boxes, where the old NMS has no cap per image and the default is too low
 
     def settle(self, request: Request) -> Settings:
         """The settings for a new NMS: the old one's, unless they are given or would switch it off."""
@@ -66,7 +67,16 @@ class Recovered:
             for name, value in self.removal.settings.items()
             if name not in ("conf", "iou") or (isinstance(value, float) and 0 < value < 1)
         }
-        return settle(request, self.model, self.reading.head, self.contract, [("graph", usable)])
+        found: list[Layer] = [("graph", usable), ("the old NMS allows a crowd", {"max_det": self.room})]
+        settings = settle(request, self.model, self.reading.head, self.contract, found)
+        spec, given = settings.suppression, settings.given()
+        if "max_det" in given and "max_candidates" not in given and spec.most_boxes < spec.max_det:
+            raise InputError(
+                f"--max-det {spec.max_det} cannot be reached under the contract's "
+                f"--max-candidates {spec.max_candidates}",
+                hint="state --max-candidates too, or export from the source, which has no cap",
+            )
+        return settings
 
     def doubts(self, settings: Settings) -> Iterator[str]:
         """Where the new NMS may differ from the old one without having been asked to."""
@@ -76,13 +86,14 @@ class Recovered:
                 yield f"the old graph had {flag(name)} {old[name]}, but its contract's value is used"
         for name in ("conf", "iou", "max_det"):
             if name in spec.in_effect() and not settings.is_stated(name):
-                yield f"the old NMS shows no usable {flag(name)}, so the default is used"
+                yield f"the old NMS shows no usable {flag(name)}, so {getattr(spec, name)} is used"
 
 
-def _cap_for_crowds(old: OldNms) -> int | None:
-    """Returns the old cap on each class, if the default `max_det` would cut a crowd that it allows."""
-    per_class = old.other_caps.get("max_per_class", 0)
-    return per_class if per_class > Suppression().max_det else None
+def _room_for_a_crowd(old: OldNms, flow: Flow, steps: Iterable[Step]) -> int | None:
+    """Returns the boxes of one class that the old NMS allows, up to what every target can serve."""
+    unbounded = all((own_cap(flow, step) or 0) > MOST_BOXES for step in steps)
+    allowed = old.other_caps.get("max_per_class", MOST_BOXES if unbounded else 0)
+    return min(allowed, TENSORRT_TOPK_LIMIT) if allowed > Suppression().max_det else None
 
 
 def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovered | None:
@@ -111,12 +122,13 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
         shown = {
             **settings,
             "conf": old.score_threshold(cut),
-            "max_det": old.cap or settings.get("max_det") or _cap_for_crowds(old),
+            "max_det": old.cap or settings.get("max_det"),
             **old.habits(cut),
         }
         settings = {name: value for name, value in shown.items() if value is not None}
+    room = _room_for_a_crowd(old, flow, steps)
     removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
-    return Recovered(model, _reading(model, shape, cut.head, named), removal, contract)
+    return Recovered(model, _reading(model, shape, cut.head, named), removal, contract, room)
 
 
 def earliest_cut(source: OnnxModel, shape: InputShape) -> tuple[onnx.ModelProto, Cut]:

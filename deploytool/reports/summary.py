@@ -8,7 +8,6 @@ from deploytool.parity.results import Box, Cause, Comparison, Finding, ImageDiff
 from deploytool.reports.text import Rows, number
 from deploytool.runtimes.catalogue import title_of
 from deploytool.spec.frozen import as_flags, flag
-from deploytool.spec.suppression import Suppression
 
 IMAGES_LISTED = 5
 REASONS: dict[Reason, str] = {
@@ -86,7 +85,7 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "probes", ", ".join(f"{probe.name} {probe.status}" for probe in comparison.probes)
     if comparison.caps:
         yield "caps in graph", ", ".join(CAPS[name].format(cap) for name, cap in comparison.caps.items())
-    reached = comparison.caps_reached.describe(_as_run(comparison), comparison.distributions.images)
+    reached = comparison.caps_reached.describe(comparison.caps_in_force, comparison.distributions.images)
     yield from (("cap reached", sentence) for sentence in reached)
     if comparison.judged_by == "final boxes":
         yield "judged by", FINAL_BOXES
@@ -99,11 +98,6 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "not exercised", f"{unseen}, which these images do not show"
     for warning in comparison.accuracy.warnings if comparison.accuracy else ():
         yield "labels", warning
-
-
-def _as_run(comparison: Comparison) -> Suppression:
-    spec = comparison.settings.suppression
-    return spec.model_copy(update={"max_candidates": spec.max_candidates or comparison.candidate_limit})
 
 
 def tables(comparison: Comparison) -> Iterator[Rows]:

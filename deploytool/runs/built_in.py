@@ -6,11 +6,11 @@ from typing import Any
 from deploytool.errors import InputError
 from deploytool.heads.asked import asked_for
 from deploytool.heads.settings import Layer, Settings, settle
-from deploytool.runs.subject import Facts, Subject
+from deploytool.runs.subject import Subject
 from deploytool.spec.frozen import flag
 from deploytool.spec.head import Head
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import MOST_BOXES, Suppression
+from deploytool.spec.suppression import Suppression
 
 
 def settings_of_final(subject: Subject, request: Request, may_narrow: bool) -> Settings:
@@ -41,12 +41,6 @@ def settings_of_final(subject: Subject, request: Request, may_narrow: bool) -> S
         model.label, given, model.built_in(), may_narrow and settings.suppression.merge_iou is None
     )
     return settings
-
-
-def built_in_caps(model: Facts, given: Mapping[str, Any]) -> Suppression:
-    """Returns settings that hold only the caps which cut its boxes: those `given`, or else its own."""
-    known = {**model.built_in(), **given}
-    return Suppression(max_det=known.get("max_det", MOST_BOXES), max_candidates=known.get("max_candidates"))
 
 
 def require_own_head(subject: Subject, head: Head, request: Request) -> None:

@@ -1,6 +1,5 @@
 """Each image's pairs before and after suppression, counted by cause."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,6 @@ from deploytool.mismatch.check import refuse
 from deploytool.mismatch.fit import LabelFit
 from deploytool.progress import Progress
 from deploytool.spec.options import Options, parse_options
-from deploytool.spec.suppression import Cap
 
 
 def diagnose(
@@ -98,7 +96,7 @@ class _Tally:
         # Without the cap, or suppression would be blamed for what that cuts.
         kept, survivors = emitted(seen.boxes, self._spec.model_copy(update={"max_det": len(seen.boxes)}))
         after = self._stage(seen, merge(survivors, self._spec))
-        rows: Mapping[Cap, int] = {"max_det": len(kept), "max_candidates": len(seen.boxes)}
+        rows = {"max_det": len(kept), "max_candidates": len(seen.boxes)}
         self._reached.add(seen.rows_at_caps or rows, self._source.caps)
         for row, stage in enumerate((before, after)):
             pairs, classes = stage.pairs, stage.boxes.classes

@@ -10,6 +10,7 @@ import numpy as np
 
 from deploytool.analysis.doubles.class_ids import classes_of
 from deploytool.analysis.doubles.sources import AS_THEY_ARE, Seen, Source, examined
+from deploytool.boxes.caps import caps_in
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
@@ -28,7 +29,6 @@ from deploytool.mismatch import forms
 from deploytool.mismatch.check import among, refuse
 from deploytool.mismatch.sets import BoxSet, of_labels, of_results, ranked
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import MOST_BOXES
 
 PICTURES_MEASURED = 30
 MANY_EMPTY = 0.25
@@ -78,7 +78,7 @@ def from_results(
     )
     categories = np.arange(len(names)) if truth else None
     warnings = list(_doubts(image, len(ids)))
-    caps = settings.suppression.model_copy(update={"max_det": MOST_BOXES})  # the file does not show its own
+    caps = caps_in({"max_candidates": settings.suppression.max_candidates})  # the file does not show its own
     return Source(str(path), "final", settings, truth, categories, seen, warnings, caps)
 
 

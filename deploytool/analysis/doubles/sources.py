@@ -9,7 +9,7 @@ import numpy as np
 from deploytool.analysis.doubles.results import Kind
 from deploytool.analysis.prediction import EMULATED, require_sound
 from deploytool.analysis.unsuppressed import unsuppressed
-from deploytool.boxes.caps import rows_at_caps
+from deploytool.boxes.caps import caps_in, rows_at_caps
 from deploytool.boxes.detections import Detections
 from deploytool.boxes.geometry import Indices
 from deploytool.boxes.hits import NONE
@@ -23,11 +23,10 @@ from deploytool.files import PathLike
 from deploytool.heads.detector import RawHead
 from deploytool.heads.settings import Layer, Settings, settle
 from deploytool.progress import Progress
-from deploytool.runs.built_in import built_in_caps
 from deploytool.runs.opening import batches_for, open_subjects
 from deploytool.runs.subject import Output, Subject, sound
 from deploytool.spec.options import Request
-from deploytool.spec.suppression import Cap, Suppression
+from deploytool.spec.suppression import Suppression
 from deploytool.spec.targets import as_run_on
 
 # Final boxes are examined as they are, and the default suppression shows what it would do to them.
@@ -43,7 +42,7 @@ class Seen:
     boxes: Detections
     output: RawHead | None = None
     anchors: Indices | None = None  # each box's row in that output
-    rows_at_caps: Mapping[Cap, int] = field(default_factory=dict)  # inside a model that returns final boxes
+    rows_at_caps: Mapping[str, int] = field(default_factory=dict)  # inside a model that returns final boxes
 
     def in_picture(self, boxes: Detections) -> Detections:
         return self.placement.restore(boxes).upright() if self.placement else boxes
@@ -58,7 +57,7 @@ class Source:
     categories: Indices | None
     images: Iterator[Seen]
     warnings: Sequence[str]
-    caps: Suppression  # whose `max_det` and `max_candidates` cut its boxes
+    caps: Mapping[str, int]  # those that cut its boxes
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -90,7 +89,7 @@ def from_model(
         subject, _, settings = raw
         if contract and subject is not given:
             settings = replace(settings, suppression=as_run_on(contract.target, settings.suppression))
-        caps = settings.suppression
+        caps = caps_in(dict(settings.suppression))
     else:
         own = {"names": contract.names, "preprocess": contract.preprocess} if contract else {}
         layers: list[Layer] = [
@@ -99,8 +98,8 @@ def from_model(
             ("recording", {"preprocess": given.preprocess}),
         ]
         subject, settings = given, settle(request, given.facts, None, None, layers)
-        stated = settings.suppression.model_dump(include={"max_candidates"}, exclude_none=True)
-        caps = built_in_caps(given.facts, stated)
+        stated = {"max_candidates": settings.suppression.max_candidates}
+        caps = caps_in(given.facts.caps, given.facts.built_in(), stated)
         given.count_rows_at_caps()
     settings.suppression.require_sense()
     subject.require_threshold(settings.suppression.conf)

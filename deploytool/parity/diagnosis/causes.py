@@ -20,7 +20,7 @@ from deploytool.parity.results import Cause, Stage
 from deploytool.parity.tally import Tally
 from deploytool.runs.subject import Facts
 from deploytool.spec.contract import Contract
-from deploytool.spec.frozen import flag
+from deploytool.spec.frozen import flag, stated_value
 from deploytool.spec.suppression import Suppression
 from deploytool.spec.tolerances import Tolerances
 
@@ -177,7 +177,7 @@ def other_settings(reference: Facts, spec: Suppression) -> list[Cause]:
     """Final boxes are taken as they are, so settings that made them otherwise need no theory."""
     own = reference.built_in()
     changes = [
-        f"{flag(name)} {own[name]}, not {getattr(spec, name)}"
+        f"{flag(name)} {stated_value(own[name])}, not {stated_value(getattr(spec, name))}"
         for name in audit.differences(own, spec)
         if name not in spec.idle_fields()
     ]
