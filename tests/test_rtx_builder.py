@@ -56,7 +56,7 @@ def test_every_method_builds_on_portable(detector, method, precision, batch, tmp
 @pytest.mark.parametrize(
     "options",
     [
-        {"multi_label": True, "min_area": 4, "pixel_offset": True, "max_det": 5000},
+        {"multi_label": True, "min_area": 4, "pixel_offset": True, "max_det": 5000, "max_candidates": 3840},
         {"nms": "diou", "diou_beta": 0.6, "small_box": 9, "small_box_iou": 0.2, "class_group": ["0,2"]},
         {"nms": "soft-linear", "merge_iou": 0.4, "agnostic": True},
     ],
