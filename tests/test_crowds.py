@@ -100,13 +100,13 @@ def test_tune_suppresses_as_deep_as_it_must():
 
 @settings(max_examples=60)
 @given(case=raw_heads(), spec=specs(METHODS[:4]))
-def test_batches_strips_and_leaves_change_no_box(case, spec):
+def test_tiers_strips_and_leaves_change_no_box(case, spec):
     """They are made tiny, so that small heads with ties and broken values cross many of them."""
     (head, raw), spec = case, spec.model_copy(update={"max_candidates": None})
     plainly = by_reference(raw, head, spec)
     with pytest.MonkeyPatch.context() as patch:
         for module, name, value in [
-            (rounds, "BATCH", 4),
+            (rounds, "TIER", 4),
             (rounds, "STRIP", 7),
             (neighbours, "FEWEST_TO_INDEX", 1),
             (neighbours, "LEAF_SIZE", 3),
@@ -127,7 +127,7 @@ def test_oriented_boxes_act_as_far_in_a_crowd(method, monkeypatch):
     plainly = postprocess(anchors, spec)
     monkeypatch.setattr(neighbours, "FEWEST_TO_INDEX", 1)
     monkeypatch.setattr(neighbours, "LEAF_SIZE", 2)
-    monkeypatch.setattr(rounds, "BATCH", 8)
+    monkeypatch.setattr(rounds, "TIER", 8)
     monkeypatch.setattr(rounds, "STRIP", 4)
     assert postprocess(anchors, spec).same_as(plainly)
     in_graph = Suppressor(FAMILIES["yolov8-obb"][0].with_classes(1), spec)(candidates(anchors, spec))

@@ -4,7 +4,7 @@ Scores only fall. So a candidate that outranks every live box that could lower i
 all such candidates can be emitted at once, with the sequential result. Each round looks for them among
 the best few, which keeps work and memory far below a table of all pairs.
 
-A crowd is taken in batches, from the best scores down. The boxes that one batch emits are then applied to
+A crowd is taken in tiers, from the best scores down. The boxes that one tier emits are then applied to
 the rest strip by strip, so that each meets only the candidates near it.
 """
 
@@ -14,8 +14,8 @@ from deploytool.graph.builder import Value
 from deploytool.graph.methods import Rule
 
 WINDOW = 48
-BATCH, STRIP = 4096, 1024  # candidates
-JUST_BELOW = 1 - 2e-7  # so that a batch can emit the boxes that tie with one outside it
+TIER, STRIP = 4096, 1024  # candidates
+JUST_BELOW = 1 - 2e-7  # so that a tier can emit the boxes that tie with one outside it
 
 
 def suppress_in_rounds(table: Value, scores: Value, rule: Rule) -> Value:
@@ -25,24 +25,24 @@ def suppress_in_rounds(table: Value, scores: Value, rule: Rule) -> Value:
 
     def image(index: Value) -> list[Value]:
         own = table.pick(index, axis=1), scores.pick(index, axis=0)
-        if cap and cap <= BATCH:
+        if cap and cap <= TIER:
             return [always, _above(rule.conf, *own, rule)]
         branches = {
-            "then_branch": builder.body(lambda: [_in_batches(*own, rule)]),
+            "then_branch": builder.body(lambda: [_in_tiers(*own, rule)]),
             "else_branch": builder.body(lambda: [_above(rule.conf, *own, rule)]),
         }
-        return [always, *builder.node("If", [scores.size(1) > BATCH], [np.float32], None, **branches)]
+        return [always, *builder.node("If", [scores.size(1) > TIER], [np.float32], None, **branches)]
 
     return builder.loop(scores.shape().pick(0, axis=0), always, [], image)[0]
 
 
-def _in_batches(table: Value, scores: Value, rule: Rule) -> Value:
-    """For more than `BATCH` rows. Stops once there are `max_det` boxes, as no later one outranks them."""
+def _in_tiers(table: Value, scores: Value, rule: Rule) -> Value:
+    """For more than `TIER` rows. Stops once there are `max_det` boxes, as no later one outranks them."""
     builder = scores.builder
     left_to_right = (-table.pick(0, axis=0)).top(scores.shape())[1]
 
-    def batch(_: Value, final: Value, live: Value) -> list[Value]:
-        best, rows = (builder.split(ranked, [BATCH, 1], axis=0) for ranked in live.top([BATCH + 1]))
+    def tier(_: Value, final: Value, live: Value) -> list[Value]:
+        best, rows = (builder.split(ranked, [TIER, 1], axis=0) for ranked in live.top([TIER + 1]))
         best_left_out, members = best[1].pick(0, axis=0), _columns(table, rows[0], rule)
         emitted = _above((best_left_out * JUST_BELOW).maximum(rule.conf), members, best[0], rule)
         places, emitted_scores, acting = _still_live(0, emitted, members, rule)
@@ -51,9 +51,9 @@ def _in_batches(table: Value, scores: Value, rule: Rule) -> Value:
         go_on = (best_left_out > rule.conf) & (final.apply("Sign").sum(0, keep=False) < rule.spec.max_det)
         return [go_on, final, _decayed(live, table, left_to_right, acting, rule, go_on)]
 
-    # Each batch emits at least one box.
+    # Each tier emits at least one box.
     most = builder.constant(rule.spec.max_det)
-    return builder.loop(most, builder.constant(True, np.bool_), [scores * 0, scores], batch)[0]
+    return builder.loop(most, builder.constant(True, np.bool_), [scores * 0, scores], tier)[0]
 
 
 def _decayed(
