@@ -26,7 +26,7 @@ class CapsReached:
     max_per_class: int = 0
 
     def add(self, rows: Mapping[str, int], caps: Mapping[str, int]) -> None:
-        """Mapping[str, int] one image, in which that many rows came to each cap."""
+        """Counts one image, in which that many rows came to each cap."""
         for name, cap in caps.items():
             setattr(self, name, getattr(self, name) + (rows[name] >= cap))
 

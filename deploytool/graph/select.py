@@ -128,7 +128,7 @@ def _ranked(offers: Candidates, spec: Suppression) -> Candidates:
 
 
 def _most_needed(spec: Suppression) -> int | None:
-    """Without suppression, no candidate beyond `max_det` can become a detection."""
+    """Returns how many candidates to rank, or None for all. Without suppression, `max_det` are enough."""
     return spec.max_candidates or (spec.max_det if spec.nms == "none" else None)
 
 

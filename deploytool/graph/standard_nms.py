@@ -26,7 +26,7 @@ def suppress_by_operator(
 def suppress_each_class(by_class: Candidates, spec: Suppression) -> Candidates:
     """Suppresses the scores [B,C,M] of `offers_by_class`, which are the operator's own form."""
     selected = _selected(by_class, by_class.scores, spec.max_det, spec.iou, spec.conf)
-    return _only(by_class, selected)
+    return _with_only_selected(by_class, selected)
 
 
 def row_per_group(scores: Value, group: Value, factors: Value) -> Value:
@@ -38,7 +38,7 @@ def row_per_group(scores: Value, group: Value, factors: Value) -> Value:
 
 def keep_selected(ranked: Candidates, rows: Value, most: int, iou: float, conf: float) -> Candidates:
     """Runtimes order the selected rows differently, so each is put back in its own place."""
-    return _only(ranked, _selected(ranked, rows, most, iou, conf).pick([0, 2], axis=1))
+    return _with_only_selected(ranked, _selected(ranked, rows, most, iou, conf).pick([0, 2], axis=1))
 
 
 def _selected(candidates: Candidates, rows: Value, most: int, iou: float, conf: float) -> Value:
@@ -46,6 +46,6 @@ def _selected(candidates: Candidates, rows: Value, most: int, iou: float, conf: 
     return candidates.boxes_xyxy.apply("NonMaxSuppression", rows, limit, [iou], [conf], dtype=np.int64)
 
 
-def _only(candidates: Candidates, places: Value) -> Candidates:
+def _with_only_selected(candidates: Candidates, places: Value) -> Candidates:
     kept = candidates.scores.apply("GatherND", places)
     return replace(candidates, scores=(candidates.scores * 0).apply("ScatterND", places, kept))

@@ -33,13 +33,13 @@ class CapTally:
         judged: Judgement,
     ) -> None:
         """`anchors` is the reference's decoded head, if `truth` is a raw one."""
-        earlier = self.reached.max_candidates
         counted = [side for side in (output, truth) if isinstance(side, FinalBoxes) and side.rows_at_caps]
         source = anchors or (counted[0] if counted else FinalBoxes(judged.expected))
-        self.reached.add(rows_at_caps(source, judged.expected, self._spec), self.in_force)
-        is_full = self.reached.max_candidates > earlier
+        rows = rows_at_caps(source, judged.expected, self._spec)
+        self.reached.add(rows, self.in_force)
         if not self._limit or isinstance(output, Crash):
             return
+        is_full = rows["max_candidates"] >= self._limit
         # A reference's final boxes may have been cut by the same limit, so a network has to tell.
         if is_full or (anchors is None and len(judged.missing)):
             if head := anchors or self._raw_head(image):
@@ -52,7 +52,7 @@ class CapTally:
             effect = (
                 f"which cost {self._lost_boxes} boxes on {self._images_with_losses} images"
                 if self._lost_boxes
-                else f"and {self._images_in_doubt} images have that many, with room for more boxes"
+                else f"and {self._images_in_doubt} images reach that before --max-det, so boxes may be lost"
             )
             limit = f"--target {self._contract.target} suppresses only the best {self._limit} candidates"
             yield Finding("candidate-limit", f"{limit}, {effect}", self._hint)

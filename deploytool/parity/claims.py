@@ -34,13 +34,16 @@ class Claims:
     @property
     def suppression_as_run(self) -> Suppression:
         """The expected settings, with the limit of the candidate's target where they have no cap."""
-        spec = self.settings.suppression
-        return as_run_on(self.contract.target, spec) if self.contract else spec
+        return _as_run(self.settings, self.contract)
+
+
+def _as_run(settings: Settings, contract: Contract | None) -> Suppression:
+    return as_run_on(contract.target, settings.suppression) if contract else settings.suppression
 
 
 def promised_caps(settings: Settings, contract: Contract | None) -> dict[Cap, float]:
     """Returns the caps that the user or the contract vouches for. A contract with none promises infinity."""
-    spec = as_run_on(contract.target, settings.suppression) if contract else settings.suppression
+    spec = _as_run(settings, contract)
     return {
         cap: getattr(spec, cap) or math.inf
         for cap in get_args(Cap)

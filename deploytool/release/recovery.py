@@ -58,7 +58,9 @@ class Recovered:
     reading: Reading
     removal: Removal
     contract: Contract | None
-    room: int | None = None  # for boxes, where the old NMS has no cap per image and the default is too low
+    crowd_max_det: int | None = (
+        None  # where the old NMS has no cap per image, and allows more than the default
+    )
 
     def settle(self, request: Request) -> Settings:
         """The settings for a new NMS: the old one's, unless they are given or would switch it off."""
@@ -67,7 +69,10 @@ class Recovered:
             for name, value in self.removal.settings.items()
             if name not in ("conf", "iou") or (isinstance(value, float) and 0 < value < 1)
         }
-        found: list[Layer] = [("graph", usable), ("the old NMS allows a crowd", {"max_det": self.room})]
+        found: list[Layer] = [
+            ("graph", usable),
+            ("the old NMS allows a crowd", {"max_det": self.crowd_max_det}),
+        ]
         settings = settle(request, self.model, self.reading.head, self.contract, found)
         spec, given = settings.suppression, settings.given()
         if "max_det" in given and "max_candidates" not in given and spec.most_boxes < spec.max_det:
@@ -89,8 +94,8 @@ class Recovered:
                 yield f"the old NMS shows no usable {flag(name)}, so {getattr(spec, name)} is used"
 
 
-def _room_for_a_crowd(old: OldNms, flow: Flow, steps: Iterable[Step]) -> int | None:
-    """Returns the boxes of one class that the old NMS allows, up to what every target can serve."""
+def _crowd_max_det(old: OldNms, flow: Flow, steps: Iterable[Step]) -> int | None:
+    """Returns the number of boxes of one class that the old NMS allows, up to what every target can serve."""
     unbounded = all((own_cap(flow, step) or 0) > MOST_BOXES for step in steps)
     allowed = old.other_caps.get("max_per_class", MOST_BOXES if unbounded else 0)
     return min(allowed, TENSORRT_TOPK_LIMIT) if allowed > Suppression().max_det else None
@@ -126,9 +131,9 @@ def recover_head(source: OnnxModel, shape: InputShape, asked: Asked) -> Recovere
             **old.habits(cut),
         }
         settings = {name: value for name, value in shown.items() if value is not None}
-    room = _room_for_a_crowd(old, flow, steps)
+    crowd_max_det = _crowd_max_det(old, flow, steps)
     removal = Removal(tuple(dict.fromkeys(step.op for step in steps)), settings, str(cut), explained)
-    return Recovered(model, _reading(model, shape, cut.head, named), removal, contract, room)
+    return Recovered(model, _reading(model, shape, cut.head, named), removal, contract, crowd_max_det)
 
 
 def earliest_cut(source: OnnxModel, shape: InputShape) -> tuple[onnx.ModelProto, Cut]:
