@@ -4,7 +4,7 @@ These follow the source of NVIDIA's parser, onnx-tensorrt.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from onnx import helper
 
 from deploytool.graph.flow import Flow, Step, own_name
 from deploytool.graph.opset import opset_of
+from deploytool.graph.order import with_bodies
 from deploytool.graph.shapes import with_shapes
 from deploytool.graph.surgery import inlined
 
@@ -73,7 +74,7 @@ def for_tensorrt(source: onnx.ModelProto, old_versions_too: bool = True) -> onnx
     if not misread(source):
         return source
     model = inlined(deepcopy(source), ours_too=False)
-    for graph in _graphs(model.graph):
+    for graph in with_bodies(model.graph):
         _reword(graph)
     return (_in_older_opset(model) or model) if misread(model) else model
 
@@ -82,15 +83,6 @@ def still_misread(model: onnx.ModelProto, old_versions_too: bool = True) -> list
     """Returns what `for_tensorrt` had to leave. Shapes are inferred only if there is a suspect."""
     found = misreadings(Flow(model)) and misreadings(Flow(with_shapes(model)))
     return [each for each in found if old_versions_too or each.by_every_version]
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Yields the graph, and then the bodies of the nodes that it has by that time."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _graphs(attribute.g)
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
@@ -148,7 +140,7 @@ def _in_older_opset(source: onnx.ModelProto) -> onnx.ModelProto | None:
     for step in flow.steps:
         if step.op.startswith("Reduce") and step.input(1):
             axes[own_name(step.outputs[0])].add(_constant_axes(flow, step))
-    nodes = (node for graph in _graphs(model.graph) for node in graph.node if not node.domain)
+    nodes = (node for graph in with_bodies(model.graph) for node in graph.node if not node.domain)
     if not all(_lower(node, opset_of(source), axes) for node in nodes):
         return None
     for entry in model.opset_import:

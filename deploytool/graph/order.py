@@ -33,6 +33,15 @@ def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
+def with_bodies(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Yields the graph, and then the nested bodies of the nodes that it has by that time."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from with_bodies(attribute.g)
+
+
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """A body may read the tensors around it, unless it has its own of that name."""
     yield from node.input

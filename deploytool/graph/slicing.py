@@ -1,14 +1,14 @@
 """Parts of a model, copied straight from its protobuf. This is much faster than rewriting the graph."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
 from deploytool.graph.load import describe, inputs_of
-from deploytool.graph.order import names_read
+from deploytool.graph.order import names_read, with_bodies
 from deploytool.graph.shapes import with_shapes
 
 MOST_OUTLINED_VALUES = 256
@@ -36,14 +36,11 @@ def outline(source: onnx.ModelProto, dims: Sequence[int] = ()) -> onnx.ModelProt
 
 def most_values(source: onnx.ModelProto, dims: Sequence[int]) -> int:
     """Returns the size of the largest tensor that the model computes, of those that can be inferred."""
-
-    def sizes(graph: onnx.GraphProto) -> Iterator[int]:
-        for tensor in describe([*graph.value_info, *graph.output]):
-            yield math.prod(size for size in tensor.shape if isinstance(size, int))
-        for node in graph.node:
-            yield from (size for body in node.attribute if body.HasField("g") for size in sizes(body.g))
-
-    return max(sizes(outline(source, dims).graph), default=0)
+    graphs = with_bodies(outline(source, dims).graph)
+    tensors = (tensor for graph in graphs for tensor in describe([*graph.value_info, *graph.output]))
+    return max(
+        (math.prod(size for size in tensor.shape if isinstance(size, int)) for tensor in tensors), default=0
+    )
 
 
 def sliced(
